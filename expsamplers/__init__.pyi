@@ -1,0 +1,25 @@
+from . import toys as toys
+from .calibration.api import calibrate as calibrate
+from .calibration_file import Calibration as Calibration
+from .cuda_graph import capture as capture
+from .grids import GRIDS as GRIDS
+from .guidance import CFGPlusPlus as CFGPlusPlus
+from .guidance import Guidance as Guidance
+from .guidance import ProjectedGuidance as ProjectedGuidance
+from .methods import METHODS as METHODS
+from .sampling import invert as invert
+from .sampling import sample as sample
+from .scheduler import ExpDDIMScheduler as ExpDDIMScheduler
+from .scheduler import ExpDEISScheduler as ExpDEISScheduler
+from .scheduler import ExpDPMSolverPlusPlusScheduler as ExpDPMSolverPlusPlusScheduler
+from .scheduler import ExpDPMSolverScheduler as ExpDPMSolverScheduler
+from .scheduler import ExpHeunScheduler as ExpHeunScheduler
+from .scheduler import ExpScheduler as ExpScheduler
+from .scheduler import ExpUniPCScheduler as ExpUniPCScheduler
+from .scheduler import SchedulerMixin as SchedulerMixin  # diffusers looks for it beside a saved scheduler's class
+from .schedules import EDM as EDM
+from .schedules import ContinuousVP as ContinuousVP
+from .schedules import DiscreteVP as DiscreteVP
+from .schedules import FlowMatching as FlowMatching
+from .thresholding import DynamicThreshold as DynamicThreshold
+from .thresholding import StaticClamp as StaticClamp

@@ -1,0 +1,76 @@
+"""Options that several commands share."""
+
+import math
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+IMAGE_MODEL = "google/ddpm-cifar10-32"
+TEXT_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
+
+COUNT = click.IntRange(min=1)
+SEED = click.IntRange(0, 2**62)
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+FOLDER = click.Path(file_okay=False, path_type=Path)
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(value := float(text)):
+        raise ValueError(f"{text} is not a finite number")
+    return value
+
+
+NUMBER = click.types.FuncParamType(_finite)
+NUMBER.name = "number"
+
+
+def list_option(name: str, item_type: click.ParamType, default: str | None, help: str) -> Callable[[Any], Any]:
+    """An option that takes values with commas between them, and may be repeated."""
+
+    def split(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> list[Any]:
+        items = (item_type.convert(item.strip(), option, context) for text in texts for item in text.split(","))
+        return list(dict.fromkeys(items))
+
+    defaults = [default] if default else []
+    return click.option(name, multiple=True, default=defaults, callback=split, metavar="A,B,…", help=help)
+
+
+def model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The options that say which model runs, where, and on what: the fields of `ModelOptions`."""
+    options = [
+        click.option("--model", help=f"A Hub id or a folder. [default: {IMAGE_MODEL}; with a prompt, {TEXT_MODEL}]"),
+        click.option("--prompt", help="The text to draw."),
+        click.option("--prompts", type=EXISTING_FILE, help="A UTF-8 file with one prompt a line."),
+        click.option("--negative-prompt", help="What guidance steers away from."),
+        click.option("--width", type=COUNT, help="In pixels. [default: the model's]"),
+        click.option("--height", type=COUNT, help="In pixels. [default: the model's]"),
+        click.option("--device", help="Such as cuda:1, mps or cpu. [default: the best there is]"),
+        click.option(
+            "--dtype",
+            type=click.Choice(["float32", "float16", "bfloat16"], case_sensitive=False),
+            help="[default: half precision for a latent model on a GPU, else float32]",
+        ),
+        click.option("--offload", is_flag=True, help="Keep only the running network on the GPU."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+def prepare_folder(folder: Path) -> None:
+    """Make the folder, and find out now, not after the sampling, whether it can be written."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ValueError(f"cannot write to the folder {folder}: {error.strerror}") from error
+
+
+def refuse_existing(*paths: Path) -> None:
+    """Nothing that a command writes replaces a file."""
+    for path in paths:
+        if path.exists():
+            raise ValueError(f"{path} exists already; choose another --out")

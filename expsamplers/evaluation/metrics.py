@@ -1,0 +1,46 @@
+"""The measures: error, calls saved, and fine detail."""
+
+import math
+from collections.abc import Mapping
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+def mean_error(latents: Tensor, reference: Tensor) -> float:
+    """The RMS distance to the reference, per image, averaged. Infinite if a run blew up."""
+    error = (latents - reference).flatten(1).square().mean(1).sqrt().mean().item()
+    return error if math.isfinite(error) else math.inf
+
+
+class Saving(NamedTuple):
+    """A baseline's calls over ours at equal error. `bound` is ">" or "<" where its measured range ran out."""
+
+    ratio: float
+    bound: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.bound}{self.ratio:.2f}"
+
+
+def calls_saved(error: float, calls: int, baseline: Mapping[int, float]) -> Saving:
+    """Find where the baseline's error, by its number of calls, first falls to `error`. Interpolates log-log."""
+    points = [point for point in sorted(baseline.items()) if math.isfinite(point[1])]
+    if not points:
+        return Saving(math.nan)
+    if error >= points[0][1]:
+        return Saving(points[0][0] / calls, "<")
+    for (fewer, above), (more, below) in pairwise(points):
+        if 0 < below <= error:
+            return Saving(fewer * (more / fewer) ** (math.log(above / error) / math.log(above / below)) / calls)
+    return Saving(points[-1][0] / calls, ">")
+
+
+def detail_ratio(images: Tensor, reference: Tensor) -> float:
+    """The amplitude above half the Nyquist frequency, relative to the reference's. Blur makes it less than 1."""
+    rows, columns = (torch.fft.fftfreq(size) for size in images.shape[-2:])
+    is_fine = torch.hypot(rows[:, None], columns) > 0.25
+    ours, theirs = (torch.fft.fft2(batch)[..., is_fine].abs().mean() for batch in (images, reference))
+    return float(ours / theirs)

@@ -1,0 +1,18 @@
+"""Writing files so that a crash leaves the old content or the new, never a part."""
+
+import os
+import uuid
+from pathlib import Path
+
+
+def write_atomically(path: Path, content: bytes, writer: str | None = None) -> None:
+    """Write beside `path`, then rename. A `writer` that comes back under its name reuses what a kill left behind."""
+    partial = path.with_name(f".{path.name}.{writer or uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,133 @@
+"""Classifier-free guidance and its variants, as wrappers that turn `model(x, t, condition)` into `model(x, t)`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from expsamplers.schedules import DATA, Form, Level
+
+Model = Callable[[Tensor, Tensor], Tensor]
+
+
+class Site(NamedTuple):
+    """What `sample()` knows about a model call, all of it on the host."""
+
+    level: Level
+    next_level: Level  # the next one that differs
+    output: Form
+    memory: dict[str, Any]  # lasts for one run
+
+
+def _per_sample(reduce: Callable[..., Tensor], x: Tensor) -> Tensor:
+    return reduce(x.reshape(len(x), -1), dim=1).view(-1, *[1] * (x.ndim - 1))
+
+
+def _for_each_sample(condition: Tensor, x: Tensor) -> Tensor:
+    if condition.ndim and len(condition) not in (1, len(x)):
+        raise ValueError(f"{len(condition)} conditions do not match a batch of {len(x)}")
+    return condition.expand(len(x), *condition.shape[1:])
+
+
+@dataclass(frozen=True)
+class Guidance:
+    """Classifier-free guidance: ε∅ + scale·(εc − ε∅) (Ho and Salimans 2022, arXiv:2207.12598).
+
+    Both branches share one batched call. At `scale` 1, and outside `interval`, only the conditional one runs.
+
+    Attributes:
+        model: `model(x, t, condition)`, of any prediction type.
+        condition: A tensor with one entry per sample, or one for all.
+        null_condition: The same for the unconditional, or negative, branch.
+        rescale: From 0 to 1, how far to restore the conditional output's deviation (Lin et al., arXiv:2305.08891).
+        interval: Guide only while low ≤ t ≤ high (Kynkäänniemi et al. 2024, arXiv:2404.07724).
+    """
+
+    model: Callable[[Tensor, Tensor, Tensor], Tensor]
+    condition: Tensor
+    null_condition: Tensor
+    scale: float
+    _: KW_ONLY
+    rescale: float = 0.0
+    interval: tuple[float, float] | None = None
+
+    def __post_init__(self) -> None:
+        if not math.isfinite(self.scale):
+            raise ValueError(f"the guidance scale must be finite, not {self.scale}")
+        if not 0 <= self.rescale <= 1:
+            raise ValueError(f"rescale must be from 0 to 1, not {self.rescale}")
+        if self.interval and not self.interval[0] <= self.interval[1]:
+            raise ValueError(f"the interval must be (low, high), not {self.interval}")
+
+    def __call__(self, x: Tensor, t: Tensor, site: Site | None = None) -> Tensor:
+        condition, scale = _for_each_sample(self.condition, x), self._scale_at(site)
+        if self.interval and not self.interval[0] <= (site.level.t if site else float(t[0])) <= self.interval[1]:
+            scale = 1
+        if scale == 1:
+            return self.model(x, t, condition)
+        conditions = torch.cat([condition, _for_each_sample(self.null_condition, x)])
+        both = self.model(torch.cat([x, x]), torch.cat([t, t]), conditions)
+        conditional, unconditional = both.to(torch.promote_types(both.dtype, torch.float32)).chunk(2)
+        guided = self._combine(x, conditional, unconditional, scale, site)
+        if self.rescale:
+            restored = _per_sample(torch.std, conditional) / _per_sample(torch.std, guided)
+            guided = guided * (1 + self.rescale * (restored.nan_to_num(1.0, 1.0) - 1))
+        return guided
+
+    def _scale_at(self, site: Site | None) -> float:
+        return self.scale
+
+    def _combine(
+        self, x: Tensor, conditional: Tensor, unconditional: Tensor, scale: float, site: Site | None
+    ) -> Tensor:
+        return torch.lerp(unconditional, conditional, scale)
+
+    def _require(self, site: Site | None) -> Site:
+        if site is None:
+            raise TypeError(f"{type(self).__name__} needs the noise level: pass it to sample() itself, unwrapped")
+        return site
+
+
+@dataclass(frozen=True, kw_only=True)
+class ProjectedGuidance(Guidance):
+    """Adaptive projected guidance, which damps the part of the push on x0 that only saturates it.
+
+    Sadat et al. 2025, arXiv:2410.02416.
+
+    Attributes:
+        parallel: The weight of the push's component along the conditional x0.
+        max_norm: A cap on the push's length, per sample.
+        momentum: How much of the previous push is added; the paper's values are negative.
+    """
+
+    parallel: float = 0.0
+    max_norm: float | None = None
+    momentum: float = 0.0
+
+    def _combine(
+        self, x: Tensor, conditional: Tensor, unconditional: Tensor, scale: float, site: Site | None
+    ) -> Tensor:
+        site = self._require(site)
+        u, v = site.output.convert(DATA, site.level)
+        x0 = torch.add(v * conditional, x, alpha=u)
+        push = v * (conditional - unconditional)
+        if self.momentum:
+            push = site.memory["push"] = push + self.momentum * site.memory.get("push", 0.0)
+        if self.max_norm:
+            push = push * (self.max_norm / _per_sample(torch.linalg.vector_norm, push).clamp(min=self.max_norm))
+        along = _per_sample(torch.sum, push * x0) / _per_sample(torch.sum, x0 * x0).clamp(min=1e-30)
+        return conditional + (scale - 1) / v * (push - (1 - self.parallel) * along * x0)
+
+
+class CFGPlusPlus(Guidance):
+    """CFG++: denoise with guidance `scale`, from 0 to 1, and renoise with ε∅ (Chung et al. 2025, arXiv:2406.08070).
+
+    For `ddim` that is exactly plain guidance at scale / (1 − e^(−h)), which is what every method is given.
+    """
+
+    def _scale_at(self, site: Site | None) -> float:
+        level, next_level, *_ = self._require(site)
+        return self.scale / ((1 - next_level.ratio / level.ratio) or 1.0)

@@ -1,0 +1,65 @@
+"""What all methods share: their description, and the ends of a run, where λ is infinite."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from expsamplers.methods.updates import advance, ode
+from expsamplers.plan import Plan, Row
+from expsamplers.schedules import DATA, VELOCITY, Array, Form, Level, Schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Method(ABC):
+    """A compiler from levels to a plan.
+
+    Attributes:
+        order: Order of convergence in the number of model calls; for a stochastic method, of the mean and variance.
+        paper: The method's source.
+        form: The variable that is extrapolated; None for the schedule's own (ε, or a flow's velocity).
+        kept: The share of the state's noise that survives a step from one level to another.
+    """
+
+    order: int
+    paper: str
+    form: Form | None = DATA
+    kept: Callable[[Level, Level], float] = ode
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "__doc__", f"Order {self.order}. {self.paper}.")
+
+    @property
+    def stochastic(self) -> bool:
+        """Whether the method draws noise."""
+        return self.kept is not ode
+
+    @abstractmethod
+    def rows(self, schedule: Schedule, levels: Sequence[Level]) -> Iterator[Row]:
+        """One row for each pair of neighbouring levels. The method can interpolate on all of them."""
+
+    def place(self, schedule: Schedule, times: Array) -> Array:
+        """Move a named grid's times to where this method wants its calls. The first and last stay."""
+        return times
+
+    def compile(self, schedule: Schedule, levels: Sequence[Level]) -> Plan:
+        """The plan that calls the model at each level but the last."""
+        first = int(self.is_singular(schedule, levels[0]))
+        last = len(levels) - 1 - int(self.is_singular(schedule, levels[-1]))
+        rows = [self.first_order(levels[0], levels[1])] if first else []
+        if last > first:
+            rows += self.rows(schedule, levels[first : last + 1])
+        if len(rows) < len(levels) - 1:
+            rows.append(self.first_order(levels[-2], levels[-1]))
+        return Plan(tuple(levels), tuple(rows))
+
+    def variable(self, schedule: Schedule) -> Form:
+        return self.form or schedule.straight_form
+
+    def is_singular(self, schedule: Schedule, level: Level) -> bool:
+        """Whether a level must stay out of interpolation. Only a flow's velocity is regular at α = 0."""
+        return level.sigma == 0 or (level.is_pure_noise and self.variable(schedule) != VELOCITY)
+
+    def first_order(self, start: Level, end: Level) -> Row:
+        """The first-order step in the data form, which is finite between any two levels."""
+        kept = self.kept(start, end) if end.sigma else 1.0
+        return advance(DATA, start, end, [0], [1.0], kept).row(DATA, 0)

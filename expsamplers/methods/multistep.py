@@ -1,0 +1,41 @@
+"""Methods that make one model call a step and extrapolate from earlier calls."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from expsamplers.methods.averages import Average, exponential
+from expsamplers.methods.base import Method
+from expsamplers.methods.updates import Update, advance
+from expsamplers.plan import Row
+from expsamplers.schedules import Level, Schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class Multistep(Method):
+    """Adams–Bashforth on the last `nodes` predictions.
+
+    With `corrector`, each new prediction first redoes the step that led to it (Adams–Moulton), at no
+    extra call. That adds one order.
+    """
+
+    nodes: int
+    average: Average = exponential
+    corrector: bool = False
+
+    def rows(self, schedule: Schedule, levels: Sequence[Level]) -> Iterator[Row]:
+        form = self.variable(schedule)
+
+        def step(n: int, newest: int) -> Update:
+            """From level n to n + 1, knowing the predictions up to call `newest`."""
+            start, end = levels[n], levels[n + 1]
+            calls = range(newest, max(n - self.nodes, -1), -1)
+            weights = self.average(form, [levels[j] for j in calls], start, end) if len(calls) > 1 else [1.0]
+            return advance(form, start, end, calls, weights, self.kept(start, end))
+
+        predicted = None
+        for n in range(len(levels) - 1):
+            update = prediction = step(n, newest=n)
+            if self.corrector and predicted:
+                update = prediction.after(step(n - 1, newest=n).given(predicted))
+            predicted = prediction
+            yield update.row(form, n)

@@ -1,0 +1,71 @@
+"""Methods that use nothing from earlier steps."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from expsamplers.methods.averages import Average
+from expsamplers.methods.base import Method
+from expsamplers.methods.updates import Update, advance
+from expsamplers.plan import Row
+from expsamplers.schedules import Array, Form, Level, Schedule
+
+
+@dataclass(frozen=True, kw_only=True)
+class RungeKutta(Method):
+    """Exponential Runge–Kutta, with further calls at the fractions `stages` of each step in λ.
+
+    Each stage, and the result, averages the step's first prediction and its latest. The weights follow
+    from the levels, so a caller's grid is used as it is. Calls left over make one shorter step.
+    """
+
+    stages: tuple[float, ...]
+    average: Average
+
+    def _steps(self, first: int, last: int) -> Iterator[tuple[int, int]]:
+        return pairwise([*range(first, last, len(self.stages) + 1), last])
+
+    def place(self, schedule: Schedule, times: Array) -> Array:
+        times, levels = times.copy(), schedule.levels(times)
+        for start, end in self._steps(int(self.is_singular(schedule, levels[0])), len(times) - 1):
+            for index, fraction in zip(range(start + 1, end), self.stages, strict=False):
+                ratio = np.array(levels[start].ratio ** (1 - fraction) * levels[end].ratio ** fraction)
+                times[index] = times[end] if fraction == 1 else schedule.time(ratio)
+        return times
+
+    def rows(self, schedule: Schedule, levels: Sequence[Level]) -> Iterator[Row]:
+        form = self.variable(schedule)
+        first = self._finish_interrupted_step(levels)
+        yield from (self.first_order(*pair) for pair in pairwise(levels[: first + 1]))
+        for start, end in self._steps(first, len(levels) - 1):
+            reached = Update(1.0, {})
+            for n in range(start, end):
+                origin, target = levels[start], levels[n + 1]
+                calls = [n, start] if n > start else [n]
+                weights = self.average(form, [levels[n], origin], origin, target) if n > start else [1.0]
+                kept = self.kept(origin, target) if n + 1 == end else 1.0
+                update = advance(form, origin, target, calls, weights, kept)
+                yield update.given(reached).row(form, n)
+                reached = update
+
+    @staticmethod
+    def _finish_interrupted_step(levels: Sequence[Level]) -> int:
+        """The index of the first whole step. A run that starts on Heun's second call has a level twice."""
+        return int(levels[0] == levels[1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class EulerInTime(Method):
+    """Plain Euler on dx/dt = α′·x0 + σ′·ε, which ignores that the linear part has an exact solution."""
+
+    def is_singular(self, schedule: Schedule, level: Level) -> bool:
+        return level.sigma == 0
+
+    def rows(self, schedule: Schedule, levels: Sequence[Level]) -> Iterator[Row]:
+        nearby = schedule.levels([start.t + 1e-6 * (end.t - start.t) for start, end in pairwise(levels)])
+        for (start, end), near in zip(pairwise(levels), nearby, strict=True):
+            dt = (near.t - start.t) or 1.0
+            slope = Form((near.alpha - start.alpha) / dt, (near.sigma - start.sigma) / dt)
+            yield Row(slope, 1.0, (end.t - start.t,))

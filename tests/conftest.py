@@ -1,0 +1,14 @@
+import diffusers
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+diffusers.utils.logging.set_verbosity_error()
+torch.set_num_threads(1)  # the tensors are tiny, and the subprocess tests want the other core
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")

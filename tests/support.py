@@ -1,0 +1,56 @@
+"""What several test files need."""
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import expsamplers as es
+
+SD = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
+DETERMINISTIC = [name for name, method in es.METHODS.items() if not method.stochastic]
+STOCHASTIC = [name for name, method in es.METHODS.items() if method.stochastic]
+
+
+def noise(*shape, seed=0, dtype=torch.float32):
+    return torch.randn(shape or (2, 4, 8, 8), generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def seeded(*seeds):
+    generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+    return generators if len(seeds) > 1 else generators[0]
+
+
+def rms(x):
+    return x.double().square().mean().sqrt().item()
+
+
+def gaussian_for(scheduler):
+    return es.toys.Gaussian(scheduler.schedule, scheduler.prediction)
+
+
+def denoise(scheduler, model, x, timesteps=None, **step_options):
+    """The loop of a diffusers pipeline."""
+    for t in scheduler.timesteps if timesteps is None else timesteps:
+        x = scheduler.step(model(scheduler.scale_model_input(x, t), t), t, x, **step_options).prev_sample
+    return x
+
+
+def mixture(schedule, prediction="epsilon", shape=(3, 4, 4), std=0.3):
+    """A nonlinear toy with six classes."""
+    return es.toys.GaussianMixture(schedule, 0.6 * noise(6, *shape, seed=7), prediction, std)
+
+
+class Operations(TorchDispatchMode):
+    """Records the operations that would launch a kernel or read from a device."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if not function.is_view and "empty" not in function.__name__:
+            self.names.append(function.__name__)
+        return function(*args, **(kwargs or {}))
+
+    @property
+    def reads(self):
+        return sum("local_scalar" in name or name.startswith("item") for name in self.names)
