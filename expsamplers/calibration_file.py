@@ -93,14 +93,14 @@ class Calibration:
         if not self.schedule.matches(other := ScheduleRecord.of(schedule)):
             raise ValueError(f"this calibration is for another noise schedule ({self.schedule}), not {other}")
 
-    def plan(self, schedule: Schedule, steps: int, time_dtype: type[np.number[Any]] = np.float32) -> Plan | None:
+    def plan(self, schedule: Schedule, steps: int, time_format: str = "float32") -> Plan | None:
         """The fitted plan for that many calls, or None if the default sampler should run."""
         self.check(schedule)
         fit = next((fit for fit in self.fits if fit.steps == steps and fit.rows), None)
         if fit is None:
             return None
         times = times_from_timesteps(schedule, fit.timesteps)
-        if time_dtype is np.int64 and (snap(schedule, times, time_dtype) != times).any():
+        if time_format == "int64" and (snap(schedule, times, time_format) != times).any():
             raise ValueError("this calibration has fractional timesteps; calibrate again with integer_timesteps=True")
         rows = tuple(Row(DATA, row[0], row[1:]) for row in fit.rows)
         return Plan((*schedule.levels(times), schedule.clean), rows)

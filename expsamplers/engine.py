@@ -76,8 +76,11 @@ class Engine:
         self.rewind()
 
     def rewind(self) -> None:
-        """Go back to the first row, and let go of the run's memory."""
+        """Go back to the first row."""
         self.index = 0
+        self._release()
+
+    def _release(self) -> None:
         self._operands: list[Tensor | None] = [None] * (self.plan.depth + 2)
         self._stack: Tensor | None = None
         self._rounding: tuple[Tensor, float] | None = None
@@ -138,10 +141,11 @@ class Engine:
         else:
             total = _weighted_sum(operands, pivot_operand, terms)
         operands[_STATE] = operands[_NOISE] = self._rounding = None
+        result = self._narrow(total, pivot, x.dtype) if is_half else total if pivot == 1 else total.mul_(pivot)
         self.index = index + 1
-        if is_half:
-            return self._narrow(total, pivot, x.dtype)
-        return total if pivot == 1 else total.mul_(pivot)
+        if self.index == len(self._instructions):
+            self._release()
+        return result
 
     def _begin(self, x: Tensor) -> None:
         if not x.is_floating_point():

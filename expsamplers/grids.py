@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from types import MappingProxyType
-from typing import Any
 
 import numpy as np
 
@@ -138,25 +137,24 @@ def times_from_sigmas(schedule: Schedule, sigmas: Sequence[float]) -> tuple[Arra
     return (times, None) if ends_clean else (times[:-1], float(times[-1]))
 
 
-def snap(schedule: Schedule, times: Array, dtype: type[np.number[Any]]) -> Array:
-    """Round times to `dtype`, so that the model is told the very level that the solver uses.
+def snap(schedule: Schedule, times: Array, time_format: str) -> Array:
+    """Round times to int64, bfloat16, float32 or float64, so that the model is told the level that the solver uses.
 
     Times that differ still differ afterwards: those that collide move to neighbouring values.
     """
-    if dtype is np.float64:
+    if time_format == "float64":
         return times
     distinct, positions = np.unique(times, return_inverse=True)
     bounded = np.concatenate([[min(schedule.t_min, distinct[0])], distinct, [schedule.t_max]])
-    if dtype is np.int64:
-        ranks = np.rint(bounded).astype(np.int64)
-        ranks[0] = max(ranks[0], math.floor(schedule.t_clean) + 1)
-    else:  # float32 values, numbered in order
-        ranks = np.sign(bounded).astype(np.int64) * np.abs(bounded).astype(np.float32).view(np.int32)
-    low, ranks, high = ranks[0], ranks[1:-1], ranks[-1]
-    room = high - low + 1 - len(ranks)
+    # Number the format's values in order. A float's bits do that; bfloat16 is every 65,536th float32.
+    stride = {"int64": None, "bfloat16": 1 << 16, "float32": 1}[time_format]
+    if stride:
+        bounded = np.sign(bounded) * np.abs(bounded).astype(np.float32).view(np.int32) / stride
+    low, *wanted, high = np.rint(bounded).astype(np.int64)
+    low = low if stride else max(low, math.floor(schedule.t_clean) + 1)
+    order, room = np.arange(len(wanted)), high - low + 1 - len(wanted)
     if room < 0:
-        raise ValueError(f"{len(ranks)} levels do not fit on this schedule's {high - low + 1} integer timesteps")
-    order = np.arange(len(ranks))
-    ranks = order + np.clip(np.maximum.accumulate(ranks - order), low, low + room)
-    values = ranks if dtype is np.int64 else np.sign(ranks) * np.abs(ranks).astype(np.int32).view(np.float32)
+        raise ValueError(f"{len(wanted)} levels do not fit on this schedule's {high - low + 1} integer timesteps")
+    ranks = order + np.clip(np.maximum.accumulate(wanted - order), low, low + room)
+    values = np.sign(ranks) * (np.abs(ranks) * stride).astype(np.int32).view(np.float32) if stride else ranks
     return values.astype(np.float64)[positions]

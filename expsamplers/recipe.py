@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -24,7 +23,7 @@ class Recipe:
     method: str | Method | None = None
     grid: str | None = None
     denoise_final: bool = True
-    time_dtype: type[np.number[Any]] = np.float32
+    time_format: str = "float32"
     calibration: Calibration | None = None
 
     def __post_init__(self) -> None:
@@ -55,7 +54,7 @@ class Recipe:
         times, end = self._callers_times(schedule, steps, timesteps, sigmas)
         steps = grids.check_steps(steps if times is None else len(times))
         if times is None or (sigmas_are_default and times[0] == schedule.t_max):
-            if self.calibration and (fitted := self.calibration.plan(schedule, steps, self.time_dtype)):
+            if self.calibration and (fitted := self.calibration.plan(schedule, steps, self.time_format)):
                 return fitted
             if times is None or self.grid:
                 return self.compile(schedule, self._named_levels(schedule, steps))
@@ -85,7 +84,7 @@ class Recipe:
         return self._levels(schedule, times, None if self.denoise_final else times[-1])
 
     def _levels(self, schedule: Schedule, times: grids.Array, end: float | None) -> list[Level]:
-        levels = schedule.levels(grids.snap(schedule, times, self.time_dtype))
+        levels = schedule.levels(grids.snap(schedule, times, self.time_format))
         return [*levels, schedule.clean] if end is None else levels
 
     @staticmethod

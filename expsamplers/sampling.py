@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -99,7 +98,7 @@ def prepare(
     threshold: Threshold | None = None,
 ) -> "Loop":
     """The host's part of `sample()`, which a CUDA graph does once."""
-    recipe = Recipe(method, grid, denoise_final, _time_dtype(noise, integer_timesteps), calibration)
+    recipe = Recipe(method, grid, denoise_final, time_format(noise, integer_timesteps), calibration)
     if recipe.grid and not (timesteps is None and sigmas is None):
         raise ValueError("timesteps and sigmas take the place of a grid; pass one or the other")
     plan = recipe.plan(schedule, steps, timesteps, sigmas)
@@ -124,7 +123,7 @@ def invert(
 
     The arguments are those of `sample()`. The method must be deterministic.
     """
-    recipe = Recipe(method or inversion_method(), grid, False, _time_dtype(image, integer_timesteps))
+    recipe = Recipe(method or inversion_method(), grid, False, time_format(image, integer_timesteps))
     solver = recipe.solver(schedule, steps)
     if solver.stochastic:
         raise ValueError(f"inversion needs a deterministic method, not {method!r}")
@@ -178,7 +177,7 @@ class Loop(NamedTuple):
         return x
 
 
-def _time_dtype(x: Tensor, integer_timesteps: bool) -> type[np.number[Any]]:
+def time_format(x: Tensor, integer_timesteps: bool) -> str:
     if not (isinstance(x, Tensor) and x.is_floating_point() and x.ndim):
         raise TypeError("the noise or image must be a floating-point torch tensor with a batch dimension")
-    return np.int64 if integer_timesteps else np.float64 if x.dtype == torch.float64 else np.float32
+    return "int64" if integer_timesteps else "float64" if x.dtype == torch.float64 else "float32"

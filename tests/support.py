@@ -1,5 +1,7 @@
 """What several test files need."""
 
+import functools
+
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -30,7 +32,8 @@ def gaussian_for(scheduler):
 def denoise(scheduler, model, x, timesteps=None, **step_options):
     """The loop of a diffusers pipeline."""
     for t in scheduler.timesteps if timesteps is None else timesteps:
-        x = scheduler.step(model(scheduler.scale_model_input(x, t), t), t, x, **step_options).prev_sample
+        scaled = scheduler.scale_model_input(x, t) if hasattr(scheduler, "scale_model_input") else x
+        x = scheduler.step(model(scaled, t), t, x, **step_options).prev_sample
     return x
 
 
@@ -54,3 +57,10 @@ class Operations(TorchDispatchMode):
     @property
     def reads(self):
         return sum("local_scalar" in name or name.startswith("item") for name in self.names)
+
+
+@functools.cache
+def toy_calibration():
+    """For 8 steps on Stable Diffusion's betas, and samples of shape 3×4×4."""
+    schedule = es.ExpScheduler(**SD).schedule
+    return es.calibrate(mixture(schedule), steps=[8], schedule=schedule, like=noise(20, 3, 4, 4), progress=False)

@@ -32,7 +32,7 @@ def calibrate(guidance: list[float], steps: list[int], seed: int, out: Path, **m
     chosen = ModelOptions(**model)
     texts = chosen.texts or (CALIBRATION_PROMPTS if accepts(chosen.pipe, "prompt") else [None])
     scales = guidance or _spread_guidance(chosen.pipe)
-    count = max(len(texts), len(scales), api.RUNS)
+    count = max(len(texts), len(scales))
     calls = [chosen.call([texts[i % len(texts)]], scales[i % len(scales)]) for i in range(count)]
     with memory_advice():
         calibration = api.calibrate(chosen.pipe, steps=steps, calls=calls, seed=seed)

@@ -45,7 +45,7 @@ METHODS: Mapping[str, Method] = MappingProxyType(
         "ddpm": _ANCESTRAL,
         "euler_ancestral": _ANCESTRAL,
         "dpmpp_2s_ancestral": RungeKutta(
-            order=1, paper=_DPMPP, stages=(1,), average=averages.ancestral_midpoint, kept=reverse_sde
+            order=2, paper=_DPMPP, stages=(1,), average=averages.ancestral_midpoint, kept=reverse_sde
         ),
         "dpmpp_2m_sde": Multistep(order=2, paper=_DPMPP, nodes=2, average=averages.midpoint, kept=reverse_sde),
         "dpmpp_3m_sde": Multistep(order=2, paper=_DPMPP, nodes=3, average=averages.exponential_sde, kept=reverse_sde),

@@ -43,8 +43,7 @@ class Method(ABC):
 
     def compile(self, schedule: Schedule, levels: Sequence[Level]) -> Plan:
         """The plan that calls the model at each level but the last."""
-        first = int(self.is_singular(schedule, levels[0]))
-        last = len(levels) - 1 - int(self.is_singular(schedule, levels[-1]))
+        first, last = self.regular_span(schedule, levels)
         rows = [self.first_order(levels[0], levels[1])] if first else []
         if last > first:
             rows += self.rows(schedule, levels[first : last + 1])
@@ -54,6 +53,10 @@ class Method(ABC):
 
     def variable(self, schedule: Schedule) -> Form:
         return self.form or schedule.straight_form
+
+    def regular_span(self, schedule: Schedule, levels: Sequence[Level]) -> tuple[int, int]:
+        """The first and the last index of the levels that `rows` gets."""
+        return int(self.is_singular(schedule, levels[0])), len(levels) - 1 - self.is_singular(schedule, levels[-1])
 
     def is_singular(self, schedule: Schedule, level: Level) -> bool:
         """Whether a level must stay out of interpolation. Only a flow's velocity is regular at α = 0."""

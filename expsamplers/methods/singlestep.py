@@ -10,7 +10,7 @@ from expsamplers.methods.averages import Average
 from expsamplers.methods.base import Method
 from expsamplers.methods.updates import Update, advance
 from expsamplers.plan import Row
-from expsamplers.schedules import Array, Form, Level, Schedule
+from expsamplers.schedules import NOISE, Array, Form, Level, Schedule
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,12 +24,16 @@ class RungeKutta(Method):
     stages: tuple[float, ...]
     average: Average
 
+    def is_singular(self, schedule: Schedule, level: Level) -> bool:
+        # A stage's change in ε is multiplied by the σ/α that the step began at: 20,000 on top of the cosine schedule.
+        return super().is_singular(schedule, level) or (self.variable(schedule) == NOISE and level.ratio > 1000)
+
     def _steps(self, first: int, last: int) -> Iterator[tuple[int, int]]:
         return pairwise([*range(first, last, len(self.stages) + 1), last])
 
     def place(self, schedule: Schedule, times: Array) -> Array:
         times, levels = times.copy(), schedule.levels(times)
-        for start, end in self._steps(int(self.is_singular(schedule, levels[0])), len(times) - 1):
+        for start, end in self._steps(*self.regular_span(schedule, levels)):
             for index, fraction in zip(range(start + 1, end), self.stages, strict=False):
                 ratio = np.array(levels[start].ratio ** (1 - fraction) * levels[end].ratio ** fraction)
                 times[index] = times[end] if fraction == 1 else schedule.time(ratio)

@@ -5,13 +5,13 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from expsamplers.calibration_file import Calibration
 from expsamplers.schedules import DiscreteVP, FlowMatching, PreconditionedEDM, Schedule
 from expsamplers.thresholding import DynamicThreshold, StaticClamp, Threshold
 
 Config = Mapping[str, Any]
 
 CONFIG_VERSION = 1
-FAMILIES = ("betas", "flow", "edm")
 
 OPTIONS: Config = {
     "method": None,
@@ -25,25 +25,47 @@ OPTIONS: Config = {
 }
 """Our own keys, with their defaults. No stock scheduler uses one, so none can leak in or out."""
 
-MODEL_KEYS = frozenset(
-    """
-    num_train_timesteps prediction_type variance_type steps_offset
-    beta_start beta_end beta_schedule trained_betas rescale_betas_zero_snr
-    thresholding dynamic_thresholding_ratio sample_max_value
-    shift flow_shift use_flow_sigmas use_dynamic_shifting time_shift_type shift_terminal invert_sigmas
-    base_shift max_shift base_image_seq_len max_image_seq_len
-    sigma_min sigma_max sigma_data
-    """.split()
-)
+_FAMILY_KEYS = {
+    "betas": ("beta_start", "beta_end", "beta_schedule", "trained_betas", "rescale_betas_zero_snr"),
+    "flow": (
+        "shift", "flow_shift", "use_flow_sigmas", "use_dynamic_shifting", "time_shift_type", "shift_terminal",
+        "invert_sigmas", "base_shift", "max_shift", "base_image_seq_len", "max_image_seq_len",
+    ),
+    "edm": ("sigma_min", "sigma_max", "sigma_data"),
+}  # fmt: skip
+_THRESHOLD_KEYS = ("thresholding", "dynamic_thresholding_ratio", "sample_max_value")
+_COMMON_KEYS = ("num_train_timesteps", "prediction_type", "variance_type", "steps_offset", *_THRESHOLD_KEYS)
+FAMILIES = tuple(_FAMILY_KEYS)
+MODEL_KEYS = frozenset(_COMMON_KEYS).union(*_FAMILY_KEYS.values())
 """The stock keys that have an effect here, or that pipelines read."""
 
 STOCK_CLASSES = tuple(
     f"{name}Scheduler"
-    for name in """
-    DDIM DDIMInverse DDIMParallel DDPM DDPMParallel PNDM LMSDiscrete EulerDiscrete EulerAncestralDiscrete HeunDiscrete
-    KDPM2Discrete KDPM2AncestralDiscrete DPMSolverMultistep DPMSolverMultistepInverse DPMSolverSinglestep DPMSolverSDE
-    DEISMultistep UniPCMultistep SASolver EDMEuler EDMDPMSolverMultistep FlowMatchEulerDiscrete FlowMatchHeunDiscrete
-    """.split()
+    for name in [
+        "DDIM",
+        "DDIMInverse",
+        "DDIMParallel",
+        "DDPM",
+        "DDPMParallel",
+        "PNDM",
+        "LMSDiscrete",
+        "EulerDiscrete",
+        "EulerAncestralDiscrete",
+        "HeunDiscrete",
+        "KDPM2Discrete",
+        "KDPM2AncestralDiscrete",
+        "DPMSolverMultistep",
+        "DPMSolverMultistepInverse",
+        "DPMSolverSinglestep",
+        "DPMSolverSDE",
+        "DEISMultistep",
+        "UniPCMultistep",
+        "SASolver",
+        "EDMEuler",
+        "EDMDPMSolverMultistep",
+        "FlowMatchEulerDiscrete",
+        "FlowMatchHeunDiscrete",
+    ]
 )
 """The schedulers whose configs are understood."""
 
@@ -78,6 +100,11 @@ def check_keywords(keywords: Config) -> None:
         close = difflib.get_close_matches(name, [*OPTIONS, *MODEL_KEYS], n=1)
         advice = _OUR_SPELLING.get(name) or (f"{close[0]}=" if close else f"one of {', '.join(OPTIONS)}")
         raise TypeError(f"unknown scheduler option {name!r}; use {advice}")
+    for name in ("denoise_final", "integer_timesteps"):
+        if not isinstance(keywords.get(name, True), bool):
+            raise TypeError(f"{name} must be True or False, not {keywords[name]!r}")
+    if not isinstance(keywords.get("calibration"), Calibration | Mapping | None):
+        raise TypeError("calibration must be a Calibration; read a file with Calibration.load(path)")
 
 
 def _foreign_model(config: Config) -> str | None:
@@ -136,8 +163,8 @@ def read_schedule(config: Config, mu: float | None = None) -> Schedule:
     options = bool(config.get("rescale_betas_zero_snr")), config.get("steps_offset", 0)
     if config.get("trained_betas") is not None:
         return DiscreteVP(config["trained_betas"], *options)
-    ends = config.get("beta_start", 1e-4), config.get("beta_end", 0.02)
-    return DiscreteVP.named(config.get("beta_schedule", "linear"), *ends, config["num_train_timesteps"], *options)
+    table = (config[key] for key in ("beta_schedule", "beta_start", "beta_end", "num_train_timesteps"))
+    return DiscreteVP.named(*table, *options)
 
 
 def _read_flow(config: Config, mu: float | None) -> FlowMatching:
@@ -170,13 +197,24 @@ def complete(inherited: Config, keywords: Config) -> dict[str, Any]:
     if (version := inherited.get("_expsamplers_version", CONFIG_VERSION)) != CONFIG_VERSION:
         raise ValueError(f"this scheduler config has format version {version!r}; upgrade expsamplers to read it")
     given = dict(keywords)
+    if not inherited and not keywords.get("noise_schedule"):  # the constructor: its keywords name the family
+        named = (family for family, keys in _FAMILY_KEYS.items() if any(keywords.get(key) is not None for key in keys))
+        is_flow = keywords.get("use_flow_sigmas") or keywords.get("prediction_type") == "flow_prediction"
+        given["noise_schedule"] = "flow" if is_flow else next(named, "betas")
     for name, twin in (("shift", "flow_shift"), ("flow_shift", "shift")):
         if name in keywords and twin in inherited:
             given.setdefault(twin, keywords[name])
     config = {**inherited, **given}
-    config["noise_schedule"] = detect_family(config)
-    prediction = "flow_prediction" if config["noise_schedule"] == "flow" else "epsilon"
+    # Where a config shows a family of its own, a keyword for another is a mistake and not a change of family.
+    restates_family = given.keys() & {"noise_schedule", "use_flow_sigmas", "prediction_type"}
+    config["noise_schedule"] = family = detect_family(config if restates_family else inherited)
+    for name in keywords.keys() & MODEL_KEYS - {*_COMMON_KEYS, *_FAMILY_KEYS[family]}:
+        if keywords[name]:
+            raise ValueError(f"{name} has no effect on this model, whose noise_schedule is {family!r}")
+    prediction = "flow_prediction" if family == "flow" else "epsilon"
     defaults = {**OPTIONS, "num_train_timesteps": 1000, "prediction_type": prediction, "variance_type": None}
+    if family == "betas":
+        defaults |= {"beta_schedule": "linear", "beta_start": 1e-4, "beta_end": 0.02}
     # Stock classes skip the keys on this list, in favour of their own defaults.
     unset = {*inherited.get("_use_default_values", ()), *defaults.keys() - config.keys()} - given.keys()
     config = {**defaults, **config, "_use_default_values": sorted(unset), "_expsamplers_version": CONFIG_VERSION}

@@ -50,10 +50,7 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
     _compatibles = list(configs.STOCK_CLASSES)  # noqa: RUF012
 
     def __init__(self, **keywords: Any) -> None:
-        names_family = keywords.keys() & {"noise_schedule", "shift", "sigma_data"}
-        self._configure(
-            {} if names_family else {"beta_schedule": "linear", "beta_start": 1e-4, "beta_end": 0.02}, keywords
-        )
+        self._configure({}, keywords)
 
     @classmethod
     def from_config(cls, config: Any = None, return_unused_kwargs: bool = False, **keywords: Any) -> Any:
@@ -71,20 +68,31 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
         return (scheduler, {}) if return_unused_kwargs else scheduler
 
     @classmethod
-    def from_pretrained(cls, *args: Any, **keywords: Any) -> Any:
+    def from_pretrained(
+        cls,
+        pretrained_model_name_or_path: Any,
+        subfolder: str | None = None,
+        return_unused_kwargs: bool = False,
+        **keywords: Any,
+    ) -> Any:
         """Load a saved scheduler config, ours or a stock one."""
         for tensor_option in ("torch_dtype", "dtype", "variant", "use_safetensors"):
             keywords.pop(tensor_option, None)  # commonly passed to every component, and no concern of a scheduler's
-        return super().from_pretrained(*args, **keywords)
+        config, keywords = cls.load_config(
+            pretrained_model_name_or_path, subfolder=subfolder, return_unused_kwargs=True, **keywords
+        )
+        if "_expsamplers_version" in config and cls.default_method is None:
+            config["_class_name"] = cls.__name__  # the base class opens what any subclass saved, solver and all
+        return cls.from_config(config, return_unused_kwargs, **keywords)
 
     def _configure(self, inherited: configs.Config, keywords: configs.Config) -> None:
         config = configs.complete(inherited, keywords)
         calibration = config["calibration"]
         if calibration is not None and not isinstance(calibration, Calibration):
             calibration = Calibration.from_dict(calibration)
-        time_dtype = np.int64 if config["integer_timesteps"] else np.float32
+        time_format = "int64" if config["integer_timesteps"] else "float32"
         method = config["method"] if config["method"] is not None else self.default_method
-        self._recipe = Recipe(method, config["grid"], config["denoise_final"], time_dtype, calibration)
+        self._recipe = Recipe(method, config["grid"], config["denoise_final"], time_format, calibration)
         if not isinstance(self._recipe.method, str | None):
             raise TypeError("a scheduler's config is saved as JSON, so its method must be a name")
         config.update(method=self._recipe.method, grid=self._recipe.grid, _class_name=type(self).__name__)
@@ -254,7 +262,7 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
 
     def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Tensor | float) -> Tensor:
         """α·original_samples + σ·noise, at one timestep or one per sample, on or off the grid."""
-        alpha, sigma = self._alpha_sigma(timesteps, original_samples)
+        alpha, sigma = self._alpha_sigma(timesteps, original_samples, noise)
         return (alpha * original_samples + sigma * noise).to(original_samples.dtype)
 
     def scale_noise(self, sample: Tensor, timestep: Tensor | float, noise: Tensor) -> Tensor:
@@ -263,15 +271,21 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
 
     def get_velocity(self, sample: Tensor, noise: Tensor, timesteps: Tensor | float) -> Tensor:
         """The training target α·noise − σ·sample; for a flow, noise − sample."""
-        alpha, sigma = self._alpha_sigma(timesteps, sample)
+        alpha, sigma = self._alpha_sigma(timesteps, sample, noise)
         if isinstance(self.schedule, FlowMatching):
             return sample - noise if self.config.get("invert_sigmas") else noise - sample
         return (alpha * noise - sigma * sample).to(sample.dtype)
 
-    def _alpha_sigma(self, timesteps: Tensor | float, like: Tensor) -> Tensor:
+    def _alpha_sigma(self, timesteps: Tensor | float, like: Tensor, noise: Tensor) -> Tensor:
+        try:
+            batch = torch.broadcast_shapes(like.shape, noise.shape)[0]
+        except RuntimeError as error:
+            raise ValueError(
+                f"noise of shape {tuple(noise.shape)} does not fit samples of {tuple(like.shape)}"
+            ) from error
         times = self._model_time(np.array(torch.as_tensor(timesteps).flatten().tolist(), dtype=np.float64))
-        if len(times) not in (1, len(like)):
-            raise ValueError(f"{len(times)} timesteps do not match a batch of {len(like)}")
+        if len(times) not in (1, batch):
+            raise ValueError(f"{len(times)} timesteps do not match a batch of {batch}")
         times = within(times, *self.schedule.domain, "timesteps", slack=0.005)  # bfloat16 rounds 999 to 1000
         dtype = torch.promote_types(like.dtype, torch.float32)
         columns = torch.tensor(np.array(self.schedule.alpha_sigma(times)), dtype=dtype, device=like.device)

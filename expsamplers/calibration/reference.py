@@ -1,0 +1,85 @@
+"""Reference runs, recorded on a fixed subset of coordinates: enough to fit scalars, and small for any latent."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.interpolate import CubicSpline
+from torch import Tensor
+
+from expsamplers.engine import Engine
+from expsamplers.schedules import Array, Level
+
+_VALUES_PER_SAMPLE = 8192
+_VALUES_PER_BATCH = 32768
+
+
+@lru_cache(maxsize=8)
+def _coordinates(size: int, count: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(np.sort(np.random.default_rng(0).choice(size, count, replace=False))).to(device)
+
+
+def subset(x: Tensor) -> Array:
+    """The same coordinates of each sample, on the host, with shape (batch, coordinates)."""
+    flat = x.detach().reshape(len(x), -1)
+    count = min(flat.shape[1], _VALUES_PER_SAMPLE, max(256, _VALUES_PER_BATCH // len(x)))
+    values = flat[:, _coordinates(flat.shape[1], count, x.device)].cpu().double().numpy()
+    if not np.isfinite(values).all():
+        raise ValueError("a calibration run gave values that are not finite; try the model in float32")
+    return values
+
+
+def angle(level: Level) -> float:
+    """atan(σ/α). States of unit length are smooth in it all the way to pure noise."""
+    return float(np.arctan2(level.sigma, level.alpha))
+
+
+class Trajectory(Engine):
+    """An engine that remembers the run: each state, the last included, and each predicted x0."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.states: list[Array] = []
+        self.predictions: list[Array] = []
+
+    def step(self, x: Tensor, output: Tensor, draw_noise: Callable[[Tensor], Tensor] = torch.randn_like) -> Tensor:
+        result = super().step(x, output, draw_noise)
+        if not self.states:
+            self.shape = tuple(x.shape)
+            self.states.append(subset(x))
+        self.predictions.append(subset(self.x0(self.index - 1, x, output)))
+        self.states.append(subset(result))
+        return result
+
+    @cached_property
+    def _spline(self) -> CubicSpline:
+        angles = [-angle(level) for level in self.plan.levels[:-1]]
+        return CubicSpline(angles, np.eye(len(angles)))
+
+    def weights(self, levels: Sequence[Level]) -> Array:
+        """For each of `levels`, the weights that interpolate between the recorded calls."""
+        return self._spline([-angle(level) for level in levels])
+
+    def unit_states(self) -> Array:
+        """The state at each call, over √(α² + σ²)."""
+        lengths = np.array([np.hypot(level.alpha, level.sigma) for level in self.plan.levels[:-1]])
+        return np.array(self.states[:-1]) / lengths[:, None, None]
+
+    def states_at(self, levels: Sequence[Level]) -> list[Array]:
+        """The state at each level of another plan. The last of them is the clean one."""
+        unit = np.tensordot(self.weights(levels[:-1]), self.unit_states(), 1)
+        return [
+            *(state * np.hypot(level.alpha, level.sigma) for state, level in zip(unit, levels, strict=False)),
+            self.states[-1],
+        ]
+
+    def errors(self, other: "Trajectory") -> Array:
+        """Each sample's RMS distance between the ends of the two runs."""
+        return rms(self.states[-1] - other.states[-1])
+
+
+def rms(difference: Array) -> Array:
+    """One value per sample."""
+    return np.sqrt(np.mean(difference**2, axis=-1))

@@ -1,0 +1,133 @@
+"""Sweep schedule × grid × method × steps × dtype against the closed form for Gaussian data, beside diffusers.
+
+Error is the RMS distance from the exact solution, over the data's deviation. For a stochastic method it is
+the error of the sample's mean and deviation. Exits with 1 if one of ours crashes, gives NaN or stops improving.
+"""
+
+import itertools
+import math
+import sys
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import click
+import diffusers
+import torch
+from tabulate import tabulate
+from tqdm import tqdm
+
+import expsamplers as es
+
+SD = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
+CONFIGS: dict[str, dict[str, Any]] = {
+    "linear": {"beta_schedule": "linear"},
+    "scaled_linear": SD,
+    "cosine": {"beta_schedule": "squaredcos_cap_v2"},
+    "zero_snr": SD | {"rescale_betas_zero_snr": True, "prediction_type": "v_prediction"},
+    "flow": {"use_flow_sigmas": True, "flow_shift": 3.0, "prediction_type": "flow_prediction"},
+    "edm": {"sigma_min": 0.002, "sigma_max": 80.0, "sigma_data": 0.5},
+}
+STEPS = (1, 2, 3, 10, 50, 1000)
+DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+STOCK_CLASSES = (
+    "DDIM",
+    "EulerDiscrete",
+    "DPMSolverMultistep",
+    "DPMSolverSinglestep",
+    "DEISMultistep",
+    "UniPCMultistep",
+)
+STOCK_GRIDS = {name: {"timestep_spacing": name} for name in ("linspace", "leading", "trailing")} | {
+    name: {f"use_{name}_sigmas": True} for name in ("karras", "exponential", "beta")
+}
+SAMPLES = 4096
+
+
+def error(scheduler: Any, config: dict[str, Any], steps: int, dtype: torch.dtype, stochastic: bool = False) -> float:
+    """One run of any scheduler. The state that the model first sees is exactly distributed for its level."""
+    truth = es.ExpScheduler.from_config(config)
+    model = es.toys.Gaussian(truth.schedule, truth.prediction)
+    generator = torch.Generator().manual_seed(0)
+    scheduler.set_timesteps(steps)
+    timesteps = scheduler.timesteps
+    start = truth.schedule.level(float(timesteps[0]))
+    mean, std = model.marginal(start)
+    x = mean + std * torch.randn(1, 1, 64, SAMPLES // 64, generator=generator)
+    exact = model.solution(x, start, truth.schedule.clean)
+    x = (x / scheduler.scale_model_input(torch.ones(1), timesteps[0])).to(dtype)
+    for t in timesteps:
+        output = model(scheduler.scale_model_input(x, t), t)
+        x = scheduler.step(output, t, x, **({"generator": generator} if stochastic else {})).prev_sample.to(dtype)
+    if stochastic:
+        return math.hypot(x.double().mean() - model.mean, x.double().std() - model.std) / model.std
+    return (x - exact).square().mean().sqrt().item() / model.std
+
+
+def floor(dtype: torch.dtype, stochastic: bool) -> float:
+    """Below this, an error is rounding, sampling noise, or the jump from the lowest level to σ = 0."""
+    return max(4 / math.sqrt(SAMPLES) if stochastic else 0.003, 4 * torch.finfo(dtype).eps)
+
+
+Setting = tuple[str, Callable[[], Any], bool]
+
+
+def our_settings(config: dict[str, Any]) -> Iterator[Setting]:
+    for method, grid in itertools.product([None, *es.METHODS], [None, *es.GRIDS]):
+        stochastic = method is not None and es.METHODS[method].stochastic
+        yield (
+            f"{method} {grid}",
+            lambda m=method, g=grid: es.ExpScheduler.from_config(config, method=m, grid=g),
+            stochastic,
+        )
+
+
+def stock_settings(config: dict[str, Any]) -> Iterator[Setting]:
+    """Only the combinations that a class has options for."""
+    for name, (grid, options) in itertools.product(STOCK_CLASSES, STOCK_GRIDS.items()):
+        scheduler_class = getattr(diffusers, f"{name}Scheduler")
+        if {*config, *options} <= set(scheduler_class().config):
+            settings = config | options | ({"clip_sample": False} if name == "DDIM" else {})
+            yield f"{name} {grid}", lambda c=scheduler_class, s=settings: c(**s), False
+
+
+def sweep(settings: Callable[[dict[str, Any]], Iterator[Setting]], schedules: list[str]) -> tuple[Counter, list[str]]:
+    counts, faults = Counter(), []
+    cases = [(name, setting, dtype) for name in schedules for setting in settings(CONFIGS[name]) for dtype in DTYPES]
+    for name, (label, build, stochastic), dtype in tqdm(cases, mininterval=10):
+        errors = {}
+        for steps in STEPS:
+            counts["runs"] += 1
+            try:
+                errors[steps] = error(build(), CONFIGS[name], steps, dtype, stochastic)
+                fault = None if math.isfinite(errors[steps]) else "not finite"
+            except Exception:
+                fault = "crashed"
+            # Up to 3 steps no method is in its asymptotic range, so progress is required from 10 on.
+            fewer = {50: 10, 1000: 50}.get(steps)
+            if not fault and errors[steps] > max(errors.get(fewer, math.inf), floor(dtype, stochastic)):
+                fault = "worse with more steps"
+            if fault:
+                counts[fault] += 1
+                faults.append(f"{name}, {label}, {dtype}, {steps} steps: {fault} {errors}")
+    return counts, faults
+
+
+@click.command(help=__doc__)
+@click.option("--schedule", "schedules", multiple=True, default=list(CONFIGS), type=click.Choice(list(CONFIGS)))
+def main(schedules: list[str]) -> None:
+    torch.set_num_threads(1)
+    ours, faults = sweep(our_settings, schedules)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        diffusers.utils.logging.set_verbosity_error()
+        stock, _ = sweep(stock_settings, schedules)
+    columns = ["runs", "crashed", "not finite", "worse with more steps"]
+    rows = [[name, *(counts[column] for column in columns)] for name, counts in (("ours", ours), ("diffusers", stock))]
+    print(*faults, tabulate(rows, ["", *columns], "github"), sep="\n")
+    sys.exit(bool(faults))
+
+
+if __name__ == "__main__":
+    main()
