@@ -145,6 +145,8 @@ class Engine:
         self.index = index + 1
         if self.index == len(self._instructions):
             self._release()
+            if self._threshold and terms and self.plan.levels[-1].sigma == 0:
+                return self._threshold(result)  # a blend of clamped predictions can overshoot the clamp
         return result
 
     def _begin(self, x: Tensor) -> None:
@@ -158,7 +160,8 @@ class Engine:
             self._stack = stack.view(self.plan.depth, -1).T
 
     def _add_stack(self, state: Tensor, index: int) -> Tensor:
-        assert self._stack is not None and self._weights is not None
+        assert self._stack is not None
+        assert self._weights is not None
         total = state.clone(memory_format=torch.contiguous_format)
         total.view(-1).addmv_(self._stack[:, : index + 1], self._weights[index, : index + 1])  # in place: no autocast
         return total

@@ -52,12 +52,14 @@ def _times_from_top(schedule: Schedule, ratios: Array) -> Array:
 
 def logsnr(schedule: Schedule, count: int) -> Array:
     """Even in log(α/σ) (Lu et al. 2022, arXiv:2206.00927). UIs call it "exponential"."""
-    return _times_from_top(schedule, np.exp(np.linspace(*np.log(_ratio_range(schedule)), count)))
+    top, bottom = _ratio_range(schedule)
+    return _times_from_top(schedule, np.geomspace(top, bottom, count))
 
 
 def karras(schedule: Schedule, count: int) -> Array:
     """Even in (σ/α)^(1/7) (Karras et al. 2022, arXiv:2206.00364)."""
-    return _times_from_top(schedule, np.linspace(*np.power(_ratio_range(schedule), 1 / 7), count) ** 7)
+    top, bottom = _ratio_range(schedule)
+    return _times_from_top(schedule, np.linspace(top ** (1 / 7), bottom ** (1 / 7), count) ** 7)
 
 
 def logistic(schedule: Schedule, count: int, centre: float = 1.3, width: float = 2.0, floor: float = 0.5) -> Array:

@@ -3,6 +3,11 @@
 import math
 from collections.abc import Sequence
 
+from numpy.polynomial.legendre import leggauss
+
+GAUSS_POINTS = [(float(x + 1) / 2, float(w) / 2) for x, w in zip(*leggauss(6), strict=True)]
+"""Gauss–Legendre nodes and weights on [0, 1]."""
+
 
 def phi_functions(z: float, count: int) -> list[float]:
     """φ_1(z), …, φ_count(z), where φ_k(z) = Σ_j z^j / (j + k)!."""
@@ -25,7 +30,7 @@ def lagrange_weights(nodes: Sequence[float], moments: Sequence[float]) -> list[f
     weights = []
     for j, node in enumerate(nodes):
         # Multiplying by one factor of the basis polynomial maps the moments E[u^k] to E[u^k·factor].
-        weighted = list(moments)
+        weighted = moments[: len(nodes)]
         for other in (*nodes[:j], *nodes[j + 1 :]):
             weighted = [(weighted[k + 1] - other * weighted[k]) / (node - other) for k in range(len(weighted) - 1)]
         weights.append(weighted[0])

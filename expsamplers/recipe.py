@@ -8,7 +8,7 @@ import numpy as np
 
 from expsamplers import grids
 from expsamplers.calibration_file import Calibration
-from expsamplers.defaults import default_grid, default_method, inversion_grid
+from expsamplers.defaults import default_grid, default_method
 from expsamplers.methods import METHODS, Method
 from expsamplers.methods.updates import ddim_eta
 from expsamplers.names import resolve_names
@@ -34,9 +34,9 @@ class Recipe:
         if self.calibration and not self.denoise_final:
             raise ValueError("a calibration's plans end at σ = 0, so it cannot be used with denoise_final=False")
 
-    def solver(self, schedule: Schedule, steps: int) -> Method:
+    def solver(self, schedule: Schedule) -> Method:
         if self.method is None:
-            return default_method(schedule, steps)
+            return default_method(schedule)
         return METHODS[self.method] if isinstance(self.method, str) else self.method
 
     def plan(
@@ -64,7 +64,7 @@ class Recipe:
 
     def compile(self, schedule: Schedule, levels: Sequence[Level], eta: float = 0.0) -> Plan:
         """The analytic plan on these levels. `eta` is DDIM's share of fresh noise."""
-        method = self.solver(schedule, len(levels) - 1)
+        method = self.solver(schedule)
         if eta and not (eta == 1 and method.stochastic):
             if self.method != "ddim" or not 0 <= eta <= 1:
                 raise ValueError(f"eta={eta} needs method='ddim' and 0 ≤ eta ≤ 1; or choose a stochastic method")
@@ -73,14 +73,14 @@ class Recipe:
 
     def ascending_levels(self, schedule: Schedule, steps: int) -> list[Level]:
         """The levels of an inversion: from the schedule's lowest to the grid's first."""
-        grid = grids.GRIDS[self.grid] if self.grid else inversion_grid
+        grid = grids.GRIDS[self.grid] if self.grid else default_grid
         times = grids.closed_grid(grid, schedule, grids.check_steps(steps))[::-1]
-        return self._levels(schedule, self.solver(schedule, steps).place(schedule, times), times[-1])
+        return self._levels(schedule, self.solver(schedule).place(schedule, times), times[-1])
 
     def _named_levels(self, schedule: Schedule, steps: int) -> list[Level]:
         grid = grids.GRIDS[self.grid] if self.grid else default_grid
         times = grid(schedule, steps) if self.denoise_final else grids.closed_grid(grid, schedule, steps)
-        times = self.solver(schedule, steps).place(schedule, times)
+        times = self.solver(schedule).place(schedule, times)
         return self._levels(schedule, times, None if self.denoise_final else times[-1])
 
     def _levels(self, schedule: Schedule, times: grids.Array, end: float | None) -> list[Level]:

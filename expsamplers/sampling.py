@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from expsamplers.calibration_file import Calibration
-from expsamplers.defaults import inversion_method
+from expsamplers.defaults import INVERSION_METHOD
 from expsamplers.engine import Engine
 from expsamplers.guidance import Guidance, Model, Site
 from expsamplers.methods import Method
@@ -62,7 +62,7 @@ def sample(
         steps: The number of model calls.
         method: A key of `METHODS`, a UI's name for one, or a `Method`. None chooses.
         grid: A key of `GRIDS`. None chooses.
-        prediction: What the model returns: "epsilon", "v", "x0" or "flow" (ε − x0).
+        prediction: What the model returns: "epsilon", "v", "x0", "flow" (ε − x0) or "reversed_flow" (x0 − ε).
         denoise_final: End at σ = 0. Otherwise end at the schedule's lowest level.
         timesteps: Instead of a grid, the time of each call.
         sigmas: Instead of a grid, σ/α of each call and of the end; for a flow, the unshifted σ of each call.
@@ -123,8 +123,8 @@ def invert(
 
     The arguments are those of `sample()`. The method must be deterministic.
     """
-    recipe = Recipe(method or inversion_method(), grid, False, time_format(image, integer_timesteps))
-    solver = recipe.solver(schedule, steps)
+    recipe = Recipe(method or INVERSION_METHOD, grid, False, time_format(image, integer_timesteps))
+    solver = recipe.solver(schedule)
     if solver.stochastic:
         raise ValueError(f"inversion needs a deterministic method, not {method!r}")
     plan = solver.compile(schedule, recipe.ascending_levels(schedule, steps))

@@ -57,7 +57,7 @@ class Form(NamedTuple):
 
 DATA, NOISE, VELOCITY = Form(1.0, 0.0), Form(0.0, 1.0), Form(-1.0, 1.0)
 
-PREDICTIONS = ("epsilon", "v", "x0", "flow")
+PREDICTIONS = ("epsilon", "v", "x0", "flow", "reversed_flow")
 
 
 class Schedule(ABC):
@@ -119,6 +119,8 @@ class Schedule(ABC):
                 return DATA
             case "flow":
                 return VELOCITY
+            case "reversed_flow":
+                return Form(1.0, -1.0)
             case "v":
                 return Form(-level.sigma, level.alpha)
         raise ValueError(f"unknown prediction {prediction!r}; choose from {', '.join(PREDICTIONS)}")

@@ -68,7 +68,7 @@ class SmallPipeline(DiffusionPipeline):
 
 
 def load(kind: str, weights: Path = WEIGHTS) -> SmallPipeline:
-    """ "epsilon" is an ε model on Stable Diffusion's betas, and "flow" a flow model with shift 3."""
+    """The `epsilon` kind has Stable Diffusion's betas, and the `flow` kind a shift of 3."""
     unet = UNet2DModel.from_pretrained(weights).float().to(memory_format=torch.channels_last)
     if kind == "flow":
         return SmallPipeline(unet, FlowMatchEulerDiscreteScheduler(shift=3.0))

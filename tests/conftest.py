@@ -1,4 +1,5 @@
 import diffusers
+import local_models
 import pytest
 import torch
 from hypothesis import settings
@@ -12,3 +13,13 @@ torch.set_num_threads(1)  # the tensors are tiny, and the subprocess tests want 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def text_model(tmp_path_factory):
+    return local_models.text_pipeline(tmp_path_factory.mktemp("text"))
+
+
+@pytest.fixture(scope="session")
+def image_model(tmp_path_factory):
+    return local_models.image_pipeline(tmp_path_factory.mktemp("image"))

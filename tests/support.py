@@ -1,11 +1,15 @@
 """What several test files need."""
 
 import functools
+import sys
+from unittest import mock
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import expsamplers as es
+from expsamplers.cli import main
 
 SD = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
 DETERMINISTIC = [name for name, method in es.METHODS.items() if not method.stochastic]
@@ -64,3 +68,10 @@ def toy_calibration():
     """For 8 steps on Stable Diffusion's betas, and samples of shape 3×4×4."""
     schedule = es.ExpScheduler(**SD).schedule
     return es.calibrate(mixture(schedule), steps=[8], schedule=schedule, like=noise(20, 3, 4, 4), progress=False)
+
+
+def command(*arguments):
+    """Run the command line in this process, and return its exit status."""
+    with mock.patch.object(sys, "argv", ["expsamplers", *map(str, arguments)]), pytest.raises(SystemExit) as exit_:
+        main()
+    return exit_.value.code or 0

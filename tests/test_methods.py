@@ -39,6 +39,12 @@ def test_the_declared_order_is_measured_on_a_nonlinear_toy(method):
     assert math.log2(coarse / fine) == pytest.approx(es.METHODS[method].order, abs=0.25)
 
 
+def test_the_default_converges_at_its_declared_order():
+    model, x, reference = two_humps()
+    coarse, fine = (rms(solve(model, x, None, steps) - reference) for steps in (120, 240))
+    assert math.log2(coarse / fine) == pytest.approx(Recipe().solver(VP).order, abs=0.25)
+
+
 def moment_errors(schedule, method, steps, **options):
     """On Gaussian data each state is affine in the noise draws, so its mean and deviation follow exactly."""
     data = es.toys.Gaussian(schedule)
@@ -57,9 +63,15 @@ def moment_errors(schedule, method, steps, **options):
     return abs(x[0] - mean), abs(np.linalg.norm(x[1:]) - std)
 
 
+# ER-SDE adds so little noise that its third-order ODE part leads until the error is down to 1e-7.
+STEP_PAIRS = {"er_sde": (50, 100)}
+
+
 @pytest.mark.parametrize("method", STOCHASTIC)
 def test_the_declared_order_of_a_stochastic_method_is_that_of_its_variance(method):
-    coarse, fine = (moment_errors(VP, method, steps, denoise_final=False)[1] for steps in (200, 400))
+    coarse, fine = (
+        moment_errors(VP, method, steps, denoise_final=False)[1] for steps in STEP_PAIRS.get(method, (400, 800))
+    )
     assert math.log2(coarse / fine) == pytest.approx(es.METHODS[method].order, abs=0.25)
 
 
@@ -79,7 +91,7 @@ def test_the_engine_draws_the_noise_that_the_plan_asks_for(method):
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES)
-@pytest.mark.parametrize("method", [name for name in DETERMINISTIC if name != "euler_t"])
+@pytest.mark.parametrize("method", [None, *(name for name in DETERMINISTIC if name != "euler_t")])
 def test_a_constant_x0_is_followed_exactly(method, schedule):
     schedule, x, states = SCHEDULES[schedule], noise(dtype=torch.float64), []
     solve(lambda x, t: torch.full_like(x, 0.7), x, method, 11, schedule, prediction="x0", callback=states.append)

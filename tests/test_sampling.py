@@ -26,7 +26,7 @@ def test_every_output_type_reaches_the_closed_form(schedule, prediction):
 
 def test_the_callback_sees_each_call_and_may_replace_the_state(capsys):
     steps = []
-    result = run(mixture(VP), callback=steps.append, progress=True)
+    result = run(mixture(VP), method="ddim", callback=steps.append, progress=True)
     assert [step.call for step in steps] == list(range(12))
     torch.testing.assert_close(steps[-1].x0, result)
     assert "12/12" in capsys.readouterr().err
@@ -161,3 +161,7 @@ def test_every_method_follows_the_clamped_x0(method):
     torch.testing.assert_close(
         run(far, threshold=es.StaticClamp(2.5), **options), run(lambda x, t: far(x, t) / 2, **options)
     )
+
+
+def test_the_result_respects_the_clamp_although_the_default_extrapolates():
+    assert run(es.toys.Gaussian(VP, std=1.0), steps=5, threshold=es.StaticClamp(1.0)).abs().max() == 1

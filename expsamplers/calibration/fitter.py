@@ -23,6 +23,11 @@ _AMPLIFICATIONS = (1.0, 0.5)  # no one value suits all models, so the grids for 
 _PASSES = len(_AMPLIFICATIONS) + 1  # and the better one runs once more, now under settled rows
 
 
+def is_improvement(error: float, default_error: float) -> bool:
+    """A fit is less general than the default, so it must win by more than rounding."""
+    return error < 0.98 * default_error
+
+
 class Fitter:
     """Run i is the same call and seed every time. Every fourth run is kept out of the fit, to check it."""
 
@@ -80,7 +85,7 @@ class Fitter:
 
         steps = len(plan.rows)
         error, default_error = typical_error(plan), typical_error(steps)
-        if not error < default_error:
+        if not is_improvement(error, default_error):
             return Fit(steps, (), (), error, default_error)
         times, rows = tuple(level.t for level in plan.levels[:-1]), tuple((row.a, *row.b) for row in plan.rows)
         return Fit(steps, times, rows, error, default_error)

@@ -26,7 +26,8 @@ _REWEIGHTINGS = 3
 def regress(products: Array) -> Array:
     """Least-squares weights of the other vectors for the last one, from the inner products of them all."""
     normal = products[:-1, :-1]
-    return np.linalg.solve(normal + np.diag(_RIDGE * normal.diagonal() + 1e-30), products[:-1, -1])
+    ridge = np.diag(_RIDGE * normal.diagonal() + 1e-30)
+    return np.asarray(np.linalg.solve(normal + ridge, products[:-1, -1]), dtype=np.float64)
 
 
 def _regress_robustly(products: Array) -> Array:

@@ -16,9 +16,12 @@ _GUIDANCE_SPREAD = (1.0, 0.7, 1.25, 0.85, 1.1)  # times the pipeline's own defau
 @options.model_options
 @options.list_option("--guidance", options.NUMBER, None, "Scales to fit over. [default: 0.7 to 1.25 times the model's]")
 @options.list_option("--steps", options.COUNT, "5,10", "The budgets of model calls to fit.")
+@click.option("--num-images", type=options.COUNT, help="Reference images. [default: what 1,000 calls a budget buy]")
 @click.option("--seed", type=options.SEED, default=0, help="The first seed of the reference runs.")
 @click.option("--out", type=click.Path(dir_okay=False, path_type=Path), required=True, help="The JSON file to write.")
-def calibrate(guidance: list[float], steps: list[int], seed: int, out: Path, **model: Any) -> None:
+def calibrate(
+    guidance: list[float], steps: list[int], num_images: int | None, seed: int, out: Path, **model: Any
+) -> None:
     """Fit samplers to one model, for `generate --calibration` and `ExpScheduler`."""
     options.refuse_existing(out)
     options.prepare_folder(out.parent)
@@ -27,15 +30,14 @@ def calibrate(guidance: list[float], steps: list[int], seed: int, out: Path, **m
 
     from expsamplers.calibration import api
     from expsamplers.cli.model import ModelOptions, memory_advice
-    from expsamplers.driving import accepts
 
     chosen = ModelOptions(**model)
-    texts = chosen.texts or (CALIBRATION_PROMPTS if accepts(chosen.pipe, "prompt") else [None])
+    texts = chosen.texts_or(CALIBRATION_PROMPTS)
     scales = guidance or _spread_guidance(chosen.pipe)
     count = max(len(texts), len(scales))
     calls = [chosen.call([texts[i % len(texts)]], scales[i % len(scales)]) for i in range(count)]
     with memory_advice():
-        calibration = api.calibrate(chosen.pipe, steps=steps, calls=calls, seed=seed)
+        calibration = api.calibrate(chosen.pipe, steps=steps, calls=calls, images=num_images, seed=seed)
     calibration.save(out)
     rows = [
         (fit.steps, fit.default_error, fit.error, f"{fit.gain:.2f}× less error" if fit.rows else "the default is kept")

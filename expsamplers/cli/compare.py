@@ -41,7 +41,6 @@ def compare(
 
     from expsamplers.calibration_file import Calibration
     from expsamplers.cli.model import ModelOptions, memory_advice
-    from expsamplers.driving import accepts
     from expsamplers.evaluation import report
     from expsamplers.evaluation.comparison import Contest
     from expsamplers.evaluation.samplers import our_samplers
@@ -54,17 +53,16 @@ def compare(
     for folder in (out, cache):
         options.prepare_folder(folder)
     chosen = ModelOptions(**model)
-    texts = chosen.texts or (COMPARISON_PROMPTS if accepts(chosen.pipe, "prompt") else [None])
+    texts = chosen.texts_or(COMPARISON_PROMPTS)
     prompts = [texts[index % len(texts)] for index in range(num_images)]
     size = batch_size or (8 if texts[0] is None else 1)
     calls = [chosen.call(prompts[start : start + size], guidance) for start in range(0, num_images, size)]
     contest = Contest(Workload(chosen.pipe, calls, seed, cache), ours, sorted(steps), reference_steps)
 
     with memory_advice("a smaller --batch-size"):
-        cost, seconds = contest.cost(), contest.seconds_per_call()
-        click.echo(
-            f"This takes {cost:,} model calls at batch size {min(size, num_images)}: about {cost * seconds / 60:.1f} minutes."
-        )
+        cost = contest.cost()
+        minutes = cost * contest.seconds_per_call() / 60
+        click.echo(f"This takes {cost:,} model calls at batch size {min(size, num_images)}: about {minutes:.1f} min.")
         comparison = contest.run()
         click.echo(report.table(comparison))
         if comparison.failures:

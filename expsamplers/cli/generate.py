@@ -43,7 +43,8 @@ def generate(
     method, grid = resolve_names(method, grid)
     fitted = Calibration.load(calibration) if calibration else None
     steps = check_steps(steps or (max(fit.steps for fit in fitted.fits) if fitted else 20))
-    solver = {name: value for name, value in dict(method=method, grid=grid, calibration=fitted).items() if value}
+    choices = {"method": method, "grid": grid, "calibration": fitted}
+    solver = {name: value for name, value in choices.items() if value}
     prepare_folder(out)
 
     from expsamplers.cli.model import ModelOptions

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 from diffusers import DiffusionPipeline
 from diffusers.utils import logging as diffusers_logging
+from huggingface_hub.utils import enable_progress_bars
 from transformers.utils import logging as transformers_logging
 
 from expsamplers.cli.options import IMAGE_MODEL, TEXT_MODEL
@@ -27,8 +29,11 @@ def _quiet() -> Iterator[None]:
         library.set_verbosity(library.CRITICAL)
     diffusers_logging.disable_progress_bar()
     transformers_logging.disable_progress_bar()
+    enable_progress_bars()  # the Hub's, which the line above turned off too: a download can take long
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
     finally:
         for library, level in levels.items():
             library.set_verbosity(level)
@@ -97,7 +102,7 @@ class ModelOptions:
         try:
             with _quiet():
                 dtype = self._choose_dtype(device, DiffusionPipeline.load_config(self.name))
-                pipe = DiffusionPipeline.from_pretrained(self.name, torch_dtype=dtype)
+                pipe = DiffusionPipeline.from_pretrained(self.name, dtype=dtype)
         except Exception as error:  # the Hub, JSON, safetensors and torch each have their own
             cause = str(error).strip().partition("\n")[0]
             raise ValueError(f"cannot load the model {self.name}: {cause}") from error
@@ -108,6 +113,10 @@ class ModelOptions:
                 pipe.to(device)
         pipe.set_progress_bar_config(disable=True)
         return pipe
+
+    def texts_or(self, built_in: Sequence[str]) -> Sequence[str | None]:
+        """The user's prompts, else these; for a model without text, a single None."""
+        return self.texts or (built_in if accepts(self.pipe, "prompt") else [None])
 
     def call(self, prompts: Sequence[str | None], guidance: float | None) -> dict[str, Any]:
         """The keyword arguments for one image of each prompt. A model without text takes prompts of None."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from expsamplers.evaluation.metrics import Saving, calls_saved, mean_error
-from expsamplers.evaluation.samplers import POPULAR, Sampler, family, reference_sampler, stock_samplers
+from expsamplers.evaluation.samplers import Sampler, popular_stock, reference_sampler, stock_samplers
 from expsamplers.evaluation.workload import Workload
 
 REFERENCE_STEPS = 200
@@ -118,7 +118,7 @@ class Contest:
             ).latents
             if not reference.isfinite().all():
                 raise ValueError("the reference run is not finite; try the model in float32")
-            comparison = Comparison(reference, POPULAR[family(workload.config)])
+            comparison = Comparison(reference, popular_stock(workload.config))
 
             def measure(sampler: Sampler, steps: int, run: Any) -> Measurement:
                 latents, seconds = run(sampler, steps, bar.update)
@@ -130,6 +130,8 @@ class Contest:
                     with warnings.catch_warnings():
                         warnings.simplefilter("ignore")
                         comparison.stock.append(measure(sampler, steps, workload.run_cached))
-                except (ValueError, TypeError, IndexError, RuntimeError) as error:  # some do crash on some pipelines
-                    comparison.failures[f"{sampler.name}, {steps} calls"] = str(error)
+                except torch.OutOfMemoryError:
+                    raise
+                except Exception as error:  # stock schedulers fail on some pipelines, each in its own way
+                    comparison.failures[f"{sampler.name}, {steps} calls"] = repr(error)
         return comparison

@@ -11,9 +11,6 @@ from expsamplers.names import resolve_names
 from expsamplers.scheduler import ExpScheduler
 from expsamplers.scheduler.config import reference_options
 
-POPULAR = {"betas": "DPM++ 2M Karras", "flow": "Euler shift 3", "edm": "DPM++ 2M"}
-"""For each family of schedules, the stock setting that most people use."""
-
 
 @dataclass(frozen=True)
 class Sampler:
@@ -27,9 +24,14 @@ class Sampler:
         return self.scheduler_class.from_config(config, **self.options)
 
 
-def family(config: Mapping[str, Any]) -> str:
-    """ "betas", "flow" or "edm"."""
+def _family(config: Mapping[str, Any]) -> str:
     return ExpScheduler.from_config(config).config["noise_schedule"]
+
+
+def popular_stock(config: Mapping[str, Any]) -> str:
+    """The name of the stock setting that most people use on this kind of model."""
+    flow = "Euler dynamic shift" if config.get("use_dynamic_shifting") else "Euler shift 3"
+    return {"betas": "DPM++ 2M Karras", "flow": flow, "edm": "DPM++ 2M"}[_family(config)]
 
 
 def our_samplers(methods: Sequence[str] = (), calibration: Calibration | None = None) -> list[Sampler]:
@@ -43,7 +45,7 @@ def our_samplers(methods: Sequence[str] = (), calibration: Calibration | None = 
 
 def reference_sampler(config: Mapping[str, Any]) -> Sampler:
     """The sampler that, given enough calls, stands for the exact solution."""
-    return Sampler("reference", options={**reference_options(family(config)), "method": "unipc_3", "grid": "logsnr"})
+    return Sampler("reference", options={**reference_options(_family(config)), "method": "unipc_3", "grid": "logsnr"})
 
 
 def stock_samplers(config: Mapping[str, Any]) -> list[Sampler]:
@@ -55,7 +57,7 @@ def stock_samplers(config: Mapping[str, Any]) -> list[Sampler]:
     }
     plain = {"use_karras_sigmas": False, "use_exponential_sigmas": False, "use_beta_sigmas": False}
     grids: dict[str, dict[str, Any]]
-    match family(config):
+    match _family(config):
         case "betas":
             solvers["DEIS-{}"] = diffusers.DEISMultistepScheduler, {"algorithm_type": "deis", "solver_type": "logrho"}
             grids = {

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import inspect
 import json
 import time
 from collections.abc import Callable, Sequence
@@ -29,10 +30,12 @@ class Outcome(NamedTuple):
 def _intercept_steps(scheduler: Any, handle: Callable[[Tensor], None]) -> Any:
     """Show `handle` each state that the scheduler returns. The signature stays, as pipelines inspect it."""
     step = scheduler.step
+    # DDPMPipeline and DDIMPipeline send these to any scheduler, which would rule out stock UniPC and DEIS.
+    refused = {"generator", "eta", "use_clipped_model_output"} - inspect.signature(step).parameters.keys()
 
     @functools.wraps(step)
     def intercepted(*args: Any, **keywords: Any) -> Any:
-        result = step(*args, **keywords)
+        result = step(*args, **{name: value for name, value in keywords.items() if name not in refused})
         handle(result[0])
         return result
 

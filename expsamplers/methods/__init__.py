@@ -49,7 +49,7 @@ METHODS: Mapping[str, Method] = MappingProxyType(
         ),
         "dpmpp_2m_sde": Multistep(order=2, paper=_DPMPP, nodes=2, average=averages.midpoint, kept=reverse_sde),
         "dpmpp_3m_sde": Multistep(order=2, paper=_DPMPP, nodes=3, average=averages.exponential_sde, kept=reverse_sde),
-        "er_sde": Multistep(order=2, paper=_ER_SDE, nodes=3, average=averages.extended_reverse, kept=averages.er_kept),
+        "er_sde": Multistep(order=3, paper=_ER_SDE, nodes=3, average=averages.extended_reverse, kept=averages.er_kept),
         "sa_solver": Multistep(
             order=2, paper=_SA, nodes=2, average=averages.exponential_sde, kept=reverse_sde, corrector=True
         ),

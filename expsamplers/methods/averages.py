@@ -3,9 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from expsamplers.quadrature import lagrange_weights, mean_weights
+from expsamplers.quadrature import GAUSS_POINTS, lagrange_weights, mean_weights
 from expsamplers.schedules import DATA, Form, Level
 
 Average = Callable[[Form, Sequence[Level], Level, Level], Sequence[float]]
@@ -62,16 +60,13 @@ def er_kept(start: Level, end: Level) -> float:
     return min(1.0, math.exp(_er_log_scaler(end.ratio) - _er_log_scaler(start.ratio)) * start.ratio / end.ratio)
 
 
-_GAUSS_POINTS = [(float(x + 1) / 2, float(w) / 2) for x, w in zip(*np.polynomial.legendre.leggauss(8), strict=True)]
-
-
 def extended_reverse(form: Form, nodes: Sequence[Level], start: Level, end: Level) -> Sequence[float]:
     """Interpolate in ρ = σ/α and integrate against d(1/φ), by parts and by Gauss quadrature in log ρ."""
     span, log_end = math.log(end.ratio / start.ratio), _er_log_scaler(end.ratio)
     total = -math.expm1(log_end - _er_log_scaler(start.ratio))
     if total == 0:
         return equal_steps(form, nodes, start, end)
-    ratios = [(start.ratio * math.exp(x * span), w * span) for x, w in _GAUSS_POINTS]
+    ratios = [(start.ratio * math.exp(x * span), w * span) for x, w in GAUSS_POINTS]
     masses = [(ratio - start.ratio, w * ratio * math.exp(log_end - _er_log_scaler(ratio))) for ratio, w in ratios]
     moments = [1.0] + [
         ((end.ratio - start.ratio) ** k - k * sum(mass * u ** (k - 1) for u, mass in masses)) / total

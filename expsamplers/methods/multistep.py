@@ -32,10 +32,10 @@ class Multistep(Method):
             weights = self.average(form, [levels[j] for j in calls], start, end) if len(calls) > 1 else [1.0]
             return advance(form, start, end, calls, weights, self.kept(start, end))
 
-        predicted = None
+        predicted: Update | None = None
         for n in range(len(levels) - 1):
             update = prediction = step(n, newest=n)
-            if self.corrector and predicted:
+            if self.corrector and predicted and prediction.a:
                 update = prediction.after(step(n - 1, newest=n).given(predicted))
             predicted = prediction
             yield update.row(form, n)

@@ -26,7 +26,7 @@ def register(scheduler: Any) -> Tensor:
 # A replayed CUDA graph would repeat one row for ever; the tag keeps the operator out of Inductor's graphs.
 @torch.library.custom_op("expsamplers::step", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def step(handle: Tensor, model_output: Tensor, timestep: Tensor, sample: Tensor) -> tuple[Tensor, Tensor]:
-    results = _schedulers[handle.tolist()].step(model_output, timestep, sample)
+    results = _schedulers[int(handle)].step(model_output, timestep, sample)
     prev_sample, x0 = (_laid_out_like(sample, result) for result in results)
     return prev_sample, x0
 

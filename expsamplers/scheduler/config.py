@@ -148,8 +148,8 @@ def read_prediction(config: Config) -> str:
     if name not in _PREDICTIONS:
         raise ValueError(f"prediction_type must be one of {', '.join(_PREDICTIONS)}, not {name!r}")
     if config["noise_schedule"] == "flow" and name == "epsilon" and "shift" in config:
-        return "flow"  # flow Euler has no such key, so it is the default of a class that the config passed through
-    return _PREDICTIONS[name]
+        name = "flow_prediction"  # flow Euler has no such key: this is the default of a class that it passed through
+    return "reversed_flow" if name == "flow_prediction" and config.get("invert_sigmas") else _PREDICTIONS[name]
 
 
 def read_schedule(config: Config, mu: float | None = None) -> Schedule:
@@ -163,7 +163,7 @@ def read_schedule(config: Config, mu: float | None = None) -> Schedule:
     options = bool(config.get("rescale_betas_zero_snr")), config.get("steps_offset", 0)
     if config.get("trained_betas") is not None:
         return DiscreteVP(config["trained_betas"], *options)
-    table = (config[key] for key in ("beta_schedule", "beta_start", "beta_end", "num_train_timesteps"))
+    table = config["beta_schedule"], config["beta_start"], config["beta_end"], config["num_train_timesteps"]
     return DiscreteVP.named(*table, *options)
 
 

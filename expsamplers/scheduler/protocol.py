@@ -105,6 +105,7 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
             calibration.check(self.schedule)
         self._threshold = configs.read_threshold(config)
         self._learns_variance = str(config["variance_type"]).startswith("learned")
+        self._is_stochastic = self._recipe.solver(self.schedule).stochastic
         self._handle = compiled.register(self)
         self._reset()
 
@@ -216,7 +217,7 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
         `eta` adds noise to `ddim`. `use_clipped_model_output` has no effect: ε always follows a clamped x0.
         """
         if torch.compiler.is_compiling():
-            if eta or (generator is not None and self._recipe.solver(self.schedule, 1).stochastic):
+            if eta or (generator is not None and self._is_stochastic):
                 raise ValueError("a compiled step takes no eta or generator; use a stochastic method and seed=")
             return CompiledStepOutput(*compiled.step(self._handle, model_output, torch.as_tensor(timestep), sample))
         engine, timeline = self._engine, self._timeline

@@ -16,7 +16,10 @@ class Timeline:
         self.values = values
         self.tensor = torch.tensor(values, dtype=torch.float64).to(dtype).to(device)
         # A loop over the tensor before this one is recognised too: it may belong to another request.
-        self._published = [(self.tensor, values), *(previous._published[:1] if previous else ())]
+        self._published: list[tuple[Tensor, list[float]]] = [
+            (self.tensor, values),
+            *(previous._published[:1] if previous else ()),
+        ]
         self._is_integer_scale = max(values) > 10
 
     def _by_address(self, timestep: Tensor) -> tuple[list[float], int] | None:

@@ -1,0 +1,86 @@
+"""The default family: Adams methods that give up a little accuracy to stay stable under guidance.
+
+Guidance makes the ODE stiff at high noise, where extrapolation then sets off an oscillation from step
+to step. Two things hold it down. Long steps trust the slope and the corrector less. And the second and
+third differences, which are small for a smooth x0 and large for an oscillating one, get negative weights.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+from expsamplers.methods.multistep import Multistep
+from expsamplers.quadrature import GAUSS_POINTS, lagrange_weights
+from expsamplers.schedules import Form, Level, Schedule
+
+
+def _add(weights: Sequence[float], share: float, higher: Sequence[float], lower: Sequence[float]) -> list[float]:
+    return [w + share * (high - low) for w, high, low in zip_longest(weights, higher, lower, fillvalue=0.0)]
+
+
+@dataclass(frozen=True)
+class Damping:
+    """An average of x0 over a step. x0 is interpolated in log(σ/α + `offset`), which is finite at σ = 0.
+
+    Attributes:
+        slope_reach: The step in λ at which the slope has half its weight.
+        corrector_reach: The same for the corrector at σ/α = 1, and the power of α/σ by which it changes.
+        second: The weight of the second difference at low noise and at high noise. Adams–Bashforth has 1.
+        third: The same for the third difference.
+        last_slope: The slope's weight in the step to σ = 0.
+    """
+
+    offset: float
+    slope_reach: float
+    corrector_reach: tuple[float, float] | None
+    second: tuple[float, float]
+    third: tuple[float, float]
+    last_slope: float
+
+    def __call__(self, form: Form, nodes: Sequence[Level], start: Level, end: Level) -> Sequence[float]:
+        is_corrector = nodes[0] != start
+        past = nodes[1:] if is_corrector else nodes
+        origin = self._position(start.ratio)
+        positions = [self._position(node.ratio) - origin for node in past]
+        if end.sigma == 0:
+            return self._damp([1.0, self._position(0) - origin], positions, [self.last_slope])
+
+        # The data form integrates x0 against α/σ.
+        points = [(self._position(1 / ((1 - x) / start.ratio + x / end.ratio)) - origin, w) for x, w in GAUSS_POINTS]
+        moments = [sum(w * u**k for u, w in points) for k in range(4)]
+        h = min(abs(end.log_snr - start.log_snr), 4.0)
+        high = 1 / (1 + start.ratio**-1.5)
+        shares = [1 / (1 + (h / self.slope_reach) ** 2), *(a + high * (b - a) for a, b in (self.second, self.third))]
+        predicted = self._damp(moments, positions, shares)
+        if not (is_corrector and self.corrector_reach):
+            return predicted
+        reach, power = self.corrector_reach
+        share = 1 / (1 + (h / reach * min(end.ratio, 30.0) ** power) ** 2)
+        corrected = lagrange_weights([self._position(end.ratio) - origin, *positions[:2]], moments)
+        return _add([0.0, *predicted], share, corrected, [0.0, *predicted])
+
+    def _position(self, ratio: float) -> float:
+        return math.log(ratio + self.offset)
+
+    @staticmethod
+    def _damp(moments: list[float], positions: list[float], shares: Sequence[float]) -> list[float]:
+        """The newest prediction, plus a share of what each further node adds to the mean."""
+        weights = lower = [1.0] + [0.0] * (len(positions) - 1)
+        for count, share in zip(range(2, len(positions) + 1), shares, strict=False):
+            higher = lagrange_weights(positions[:count], moments)
+            weights, lower = _add(weights, share, higher, lower), higher
+        return weights
+
+
+class DampedAdams(Multistep):
+    """A multistep method whose last step, to σ = 0, extrapolates too."""
+
+    def is_singular(self, schedule: Schedule, level: Level) -> bool:
+        return level.is_pure_noise
+
+
+def damped_adams(damping: Damping) -> DampedAdams:
+    corrector = damping.corrector_reach is not None
+    paper = "The default sampler; see docs/method.md"
+    return DampedAdams(order=2 + corrector, paper=paper, nodes=4, average=damping, corrector=corrector)

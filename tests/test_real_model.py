@@ -1,0 +1,29 @@
+"""On google/ddpm-cifar10-32. Run with `pytest -m real_model`."""
+
+import numpy as np
+import pytest
+import workloads
+from PIL import Image
+from support import command
+
+from expsamplers.evaluation.metrics import mean_error
+from expsamplers.evaluation.samplers import Sampler, reference_sampler, stock_samplers
+from expsamplers.evaluation.workload import Workload
+
+pytestmark = pytest.mark.real_model
+
+
+def test_generate_makes_smooth_and_varied_pictures(tmp_path):
+    assert command("generate", "--num-images", 4, "--steps", 10, "--out", tmp_path) == 0
+    images = np.array([np.asarray(Image.open(path)) for path in tmp_path.glob("[0-9]*.png")], dtype=float)
+    assert images.shape == (4, 32, 32, 3)
+    assert images.std(0).mean() > 20
+    assert np.abs(np.diff(images, axis=1)).mean() < images.std() / 2  # noise would give more than the deviation
+
+
+def test_the_default_beats_dpmpp_2m_karras():
+    workload = Workload(workloads.load_pipeline("cifar"), [{"batch_size": 4}], 2000)
+    reference = workload.run(reference_sampler(workload.config), 60).latents
+    popular = next(sampler for sampler in stock_samplers(workload.config) if sampler.name == "DPM++ 2M Karras")
+    ours, stock = (mean_error(workload.run(each, 10).latents, reference) for each in (Sampler("default"), popular))
+    assert ours < stock
