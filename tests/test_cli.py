@@ -32,7 +32,7 @@ def assert_same_pictures(folder, other):
 def test_generate_writes_what_the_pipeline_makes_with_its_settings(text_model, tmp_path):
     prompt = "../a fox, ñandú 狐"
     options = ["--negative-prompt", "blur", "--guidance", 3, "--steps", 4, "--method", "dpm++ 2m karras", "--seed", 7]
-    size = ["--width", 24, "--height", 16]
+    size = ["--width", 24]
     assert (
         command(
             "generate", "--model", text_model, "--prompt", prompt, *options, *size, "--num-images", 2, "--out", tmp_path

@@ -136,6 +136,9 @@ class ModelOptions:
         for name in call:
             if not accepts(pipe, name):
                 raise ValueError(f"{self.name} is a {kind}, which takes no {given[name][0]}")
+        if ("width" in call) != ("height" in call) and hasattr(pipe, "unet"):  # SD would drop the one that was given
+            side = pipe.unet.config.sample_size * getattr(pipe, "vae_scale_factor", 1)
+            call = {"width": side, "height": side, **call}
         if prompts[0] is None:
             call["batch_size"] = len(prompts)
         try:

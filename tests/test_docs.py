@@ -1,0 +1,61 @@
+"""The examples in the README and docs/, with a tiny pipeline standing in for any model from the Hub."""
+
+import functools
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+import torch
+from diffusers import DiffusionPipeline
+from support import toy_calibration
+
+from expsamplers.cli import cli
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@pytest.fixture
+def sandbox(tmp_path, monkeypatch, text_model, image_model):
+    monkeypatch.chdir(tmp_path)
+    for loader in ("from_pretrained", "load_config"):
+        real = getattr(DiffusionPipeline, loader).__func__
+
+        def load(cls, name, real=real, **options):
+            return real(cls, name if Path(name).exists() else image_model if "cifar" in name else text_model, **options)
+
+        monkeypatch.setattr(DiffusionPipeline, loader, classmethod(load))
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    torch.manual_seed(0)
+
+
+@pytest.mark.usefixtures("sandbox")
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
+def test_the_python_examples_run(page):
+    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": "example"})
+
+
+@pytest.mark.usefixtures("sandbox")
+def test_the_commands_are_valid_and_those_that_generate_run():
+    Path("prompts.txt").write_text("a fox\n")
+    toy_calibration().save("my-model.json")
+    lines = "".join(block for page in PAGES for block in blocks(page, "sh"))
+    commands = [shlex.split(line) for line in re.findall(r"expsamplers ((?:generate|calibrate|compare) .*)", lines)]
+    assert {name for name, *_ in commands} == set(cli.commands)
+    for index, (name, *arguments) in enumerate(commands):
+        if name == "generate":
+            cli([name, *arguments, "--out", f"out{index}"], standalone_mode=False)
+            assert list(Path(f"out{index}").glob("00000-*.png"))
+        else:  # test_cli.py runs these, on smaller budgets
+            cli.commands[name].make_context(name, arguments)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
+    assert [target for target in targets if not (page.parent / target).exists()] == []
