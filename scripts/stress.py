@@ -1,7 +1,9 @@
 """Sweep schedule × grid × method × steps × dtype against the closed form for Gaussian data, beside diffusers.
 
 Error is the RMS distance from the exact solution, over the data's deviation. For a stochastic method it is
-the error of the sample's mean and deviation. Exits with 1 if one of ours crashes, gives NaN or stops improving.
+the error of the sample's mean and deviation. Exits with 1 if one of ours crashes, gives NaN, or is
+still off by 2% at 1,000 steps. An error that rose with the steps is listed too: errors of opposite sign can
+cancel at the smaller count.
 """
 
 import itertools
@@ -43,6 +45,7 @@ STOCK_GRIDS = {name: {"timestep_spacing": name} for name in ("linspace", "leadin
     name: {f"use_{name}_sigmas": True} for name in ("karras", "exponential", "beta")
 }
 SAMPLES = 4096
+CONVERGED = 0.02
 
 
 def error(scheduler: Any, config: dict[str, Any], steps: int, dtype: torch.dtype, stochastic: bool = False) -> float:
@@ -96,7 +99,7 @@ def sweep(settings: Callable[[dict[str, Any]], Iterator[Setting]], schedules: li
     counts, faults = Counter(), []
     cases = [(name, setting, dtype) for name in schedules for setting in settings(CONFIGS[name]) for dtype in DTYPES]
     for name, (label, build, stochastic), dtype in tqdm(cases, mininterval=10):
-        errors = {}
+        errors, limit = {}, floor(dtype, stochastic)
         for steps in STEPS:
             counts["runs"] += 1
             try:
@@ -104,10 +107,11 @@ def sweep(settings: Callable[[dict[str, Any]], Iterator[Setting]], schedules: li
                 fault = None if math.isfinite(errors[steps]) else "not finite"
             except Exception:
                 fault = "crashed"
-            # Up to 3 steps no method is in its asymptotic range, so progress is required from 10 on.
-            fewer = {50: 10, 1000: 50}.get(steps)
-            if not fault and errors[steps] > max(errors.get(fewer, math.inf), floor(dtype, stochastic)):
-                fault = "worse with more steps"
+            if not fault and steps == STEPS[-1] and errors[steps] > max(CONVERGED, limit):
+                fault = "not converged"
+            # Up to 3 steps no method is in its asymptotic range, so progress is looked for from 10 on.
+            if not fault and errors[steps] > max(errors.get({50: 10, 1000: 50}.get(steps), math.inf), limit):
+                fault = "rose"
             if fault:
                 counts[fault] += 1
                 faults.append(f"{name}, {label}, {dtype}, {steps} steps: {fault} {errors}")
@@ -123,10 +127,10 @@ def main(schedules: list[str]) -> None:
         warnings.simplefilter("ignore")
         diffusers.utils.logging.set_verbosity_error()
         stock, _ = sweep(stock_settings, schedules)
-    columns = ["runs", "crashed", "not finite", "worse with more steps"]
+    columns = ["runs", "crashed", "not finite", "not converged", "rose"]
     rows = [[name, *(counts[column] for column in columns)] for name, counts in (("ours", ours), ("diffusers", stock))]
     print(*faults, tabulate(rows, ["", *columns], "github"), sep="\n")
-    sys.exit(bool(faults))
+    sys.exit(any(ours[fault] for fault in ("crashed", "not finite", "not converged")))
 
 
 if __name__ == "__main__":

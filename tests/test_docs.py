@@ -2,6 +2,7 @@
 
 import functools
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -37,7 +38,8 @@ def sandbox(tmp_path, monkeypatch, text_model, image_model):
 @pytest.mark.usefixtures("sandbox")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_the_python_examples_run(page):
-    exec(compile("\n".join(blocks(page, "python")), page.name, "exec"), {"__name__": "example"})
+    Path("examples.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
+    runpy.run_path("examples.py", run_name="examples")
 
 
 @pytest.mark.usefixtures("sandbox")

@@ -47,8 +47,8 @@ def test_no_setting_crashes_or_gives_nan(config, grid, method, steps, dtype):
 def test_error_falls_with_steps(config, grid, method, dtype):
     scheduler = es.ExpScheduler.from_config(config, method=method, grid=grid)
     stochastic = method is not None and es.METHODS[method].stochastic
-    coarse, fine = (stress.error(scheduler, config, steps, dtype, stochastic) for steps in (10, 150))
-    assert fine < max(coarse, stress.floor(dtype, stochastic))
+    *coarse, fine = (stress.error(scheduler, config, steps, dtype, stochastic) for steps in (8, 10, 150))
+    assert fine < max(*coarse, stress.floor(dtype, stochastic))
     assert fine < 0.15
 
 

@@ -9,14 +9,32 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
+from typing import NamedTuple
 
 from expsamplers.methods.multistep import Multistep
 from expsamplers.quadrature import GAUSS_POINTS, lagrange_weights
 from expsamplers.schedules import Form, Level, Schedule
 
+_LAST_REACH = 0.25  # the σ/α from which the last step trusts the slope by half
+
 
 def _add(weights: Sequence[float], share: float, higher: Sequence[float], lower: Sequence[float]) -> list[float]:
     return [w + share * (high - low) for w, high, low in zip_longest(weights, higher, lower, fillvalue=0.0)]
+
+
+class Reach(NamedTuple):
+    """A term has half its weight on a step of `length` in λ at σ/α = 1. Elsewhere, divide by (σ/α)^`power`."""
+
+    length: float
+    power: float = 0.0
+
+    def weight(self, start: Level, end: Level) -> float:
+        h = min(abs(end.log_snr - start.log_snr), 4.0)
+        return _trust(h / self.length * min(max(end.ratio, 0.05), 30.0) ** self.power)
+
+
+def _trust(relative_step: float) -> float:
+    return 1 / (1 + relative_step**2.5)
 
 
 @dataclass(frozen=True)
@@ -24,19 +42,19 @@ class Damping:
     """An average of x0 over a step. x0 is interpolated in log(σ/α + `offset`), which is finite at σ = 0.
 
     Attributes:
-        slope_reach: The step in λ at which the slope has half its weight.
-        corrector_reach: The same for the corrector at σ/α = 1, and the power of α/σ by which it changes.
+        slope: How long a step the slope is trusted over.
+        corrector: The same for the corrector, if there is one.
         second: The weight of the second difference at low noise and at high noise. Adams–Bashforth has 1.
         third: The same for the third difference.
-        last_slope: The slope's weight in the step to σ = 0.
+        lowest: The least σ/α that the model knows. The step to σ = 0 extrapolates x0 to there, and no further.
     """
 
     offset: float
-    slope_reach: float
-    corrector_reach: tuple[float, float] | None
+    slope: Reach
+    corrector: Reach | None
     second: tuple[float, float]
     third: tuple[float, float]
-    last_slope: float
+    lowest: float = 0.0
 
     def __call__(self, form: Form, nodes: Sequence[Level], start: Level, end: Level) -> Sequence[float]:
         is_corrector = nodes[0] != start
@@ -44,21 +62,19 @@ class Damping:
         origin = self._position(start.ratio)
         positions = [self._position(node.ratio) - origin for node in past]
         if end.sigma == 0:
-            return self._damp([1.0, self._position(0) - origin], positions, [self.last_slope])
+            target = self._position(min(self.lowest, start.ratio)) - origin
+            return self._damp([1.0, target], positions, [_trust(start.ratio / _LAST_REACH)])
 
         # The data form integrates x0 against α/σ.
         points = [(self._position(1 / ((1 - x) / start.ratio + x / end.ratio)) - origin, w) for x, w in GAUSS_POINTS]
         moments = [sum(w * u**k for u, w in points) for k in range(4)]
-        h = min(abs(end.log_snr - start.log_snr), 4.0)
         high = 1 / (1 + start.ratio**-1.5)
-        shares = [1 / (1 + (h / self.slope_reach) ** 2), *(a + high * (b - a) for a, b in (self.second, self.third))]
+        shares = [self.slope.weight(start, end), *(a + high * (b - a) for a, b in (self.second, self.third))]
         predicted = self._damp(moments, positions, shares)
-        if not (is_corrector and self.corrector_reach):
+        if not (is_corrector and self.corrector):
             return predicted
-        reach, power = self.corrector_reach
-        share = 1 / (1 + (h / reach * min(end.ratio, 30.0) ** power) ** 2)
         corrected = lagrange_weights([self._position(end.ratio) - origin, *positions[:2]], moments)
-        return _add([0.0, *predicted], share, corrected, [0.0, *predicted])
+        return _add([0.0, *predicted], self.corrector.weight(start, end), corrected, [0.0, *predicted])
 
     def _position(self, ratio: float) -> float:
         return math.log(ratio + self.offset)
@@ -81,6 +97,6 @@ class DampedAdams(Multistep):
 
 
 def damped_adams(damping: Damping) -> DampedAdams:
-    corrector = damping.corrector_reach is not None
+    corrector = damping.corrector is not None
     paper = "The default sampler; see docs/method.md"
     return DampedAdams(order=2 + corrector, paper=paper, nodes=4, average=damping, corrector=corrector)

@@ -215,6 +215,8 @@ def complete(inherited: Config, keywords: Config) -> dict[str, Any]:
     defaults = {**OPTIONS, "num_train_timesteps": 1000, "prediction_type": prediction, "variance_type": None}
     if family == "betas":
         defaults |= {"beta_schedule": "linear", "beta_start": 1e-4, "beta_end": 0.02}
+        if config.get("trained_betas") is not None:
+            defaults["num_train_timesteps"] = len(config["trained_betas"])
     # Stock classes skip the keys on this list, in favour of their own defaults.
     unset = {*inherited.get("_use_default_values", ()), *defaults.keys() - config.keys()} - given.keys()
     config = {**defaults, **config, "_use_default_values": sorted(unset), "_expsamplers_version": CONFIG_VERSION}
