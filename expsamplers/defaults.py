@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from expsamplers.grids import logistic
-from expsamplers.methods import Method, Multistep, averages
+from expsamplers.methods import Method
 from expsamplers.methods.damped import Damping, Reach, damped_adams
 from expsamplers.schedules import Array, DiscreteVP, FlowMatching, Schedule
 
@@ -50,4 +50,5 @@ def default_grid(schedule: Schedule, count: int) -> Array:
     return times
 
 
-INVERSION_METHOD = Multistep(order=2, paper="Adams–Bashforth", form=None, nodes=2, average=averages.polynomial)
+# Upwards it is the data form that forgets its errors: half the round-trip error of the noise form, or less.
+INVERSION_METHOD = "dpmpp_2m"

@@ -1,12 +1,12 @@
 """Runs a plan on tensors: history, precision and noise.
 
 A tensor operation costs a pass over memory on a CPU and a kernel launch on a GPU, and `torch.add` takes
-only one free coefficient. So each sum is formed divided by its first coefficient, its pivot. A stored
-prediction simply stays divided, and the state's pivot is restored by the operation that casts it back.
+only one free coefficient. So each sum is formed divided by the state's coefficient, its pivot. A stored
+prediction simply stays divided, and the new state's pivot is restored by the operation that casts it back.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,44 +15,41 @@ from expsamplers.plan import Plan
 from expsamplers.schedules import DATA, Form, Schedule
 from expsamplers.thresholding import Threshold
 
-_NEGLIGIBLE = 1e-20  # a smaller coefficient changes no digit, and could overflow float32 as a pivot
-_LONG_HISTORY = 5  # from here, one matrix-vector product beats a chain of additions...
+_LEAST_PIVOT = 2.0**-60  # stands in for a state's weight of zero, and changes no digit
+_LONG_HISTORY = 6  # from here, one matrix-vector product beats a chain of additions...
 _CPU_CACHE = 1 << 17  # ...except on a CPU with more values than this, where both wait for memory
-
-_STATE, _NOISE = -2, -1  # positions among the operands, after the history
 
 
 class _Instruction(NamedTuple):
-    """A row, with everything worked out that does not need a tensor."""
+    """A row, with everything worked out that does not need a tensor. Weights are relative to `pivot`."""
 
     output: Form
     slot: int
     output_weight: float | None  # store state + output_weight·output; None stores the output as it is
-    pivot_operand: int
     pivot: float
-    terms: tuple[tuple[int, float], ...]  # further operands, and their coefficients over the pivot
-    draws_noise: bool
+    older: tuple[tuple[int, float], ...]  # slots and their weights
+    newest: float
+    noise: float
+
+
+def _slot_count(plan: Plan) -> int:
+    """A chain of additions is done with the oldest prediction before it stores the newest, so they share a slot."""
+    return plan.depth if plan.depth >= _LONG_HISTORY else max(1, plan.depth - 1)
 
 
 def _assemble(plan: Plan, schedule: Schedule, prediction: str, thresholded: bool) -> list[_Instruction]:
-    instructions, scales = [], []
+    instructions, scales, slots = [], [], _slot_count(plan)
     for index, (level, row) in enumerate(zip(plan.levels, plan.rows, strict=False)):
         output = schedule.output_form(prediction, level)
         u, v = (DATA if thresholded else output).convert(row.form, level)
         scales.append(u or v)
-        history = [((index - age) % plan.depth, b * scales[index - age]) for age, b in enumerate(row.b)]
-        terms = [term for term in [(_STATE, row.a), *history, (_NOISE, row.c)] if abs(term[1]) > _NEGLIGIBLE]
-        (pivot_operand, pivot), *others = terms or [(_STATE, _NEGLIGIBLE)]
+        pivot = row.a if abs(row.a) > _LEAST_PIVOT else _LEAST_PIVOT
+        (slot, newest), *older = (
+            ((index - age) % slots, b * scales[index - age] / pivot) for age, b in enumerate(row.b)
+        )
+        older = [term for term in older if term[1]]
         instructions.append(
-            _Instruction(
-                output=output,
-                slot=index % plan.depth,
-                output_weight=v / u if u else None,
-                pivot_operand=pivot_operand,
-                pivot=pivot,
-                terms=tuple((operand, weight / pivot) for operand, weight in others),
-                draws_noise=abs(row.c) > _NEGLIGIBLE,
-            )
+            _Instruction(output, slot, v / u if u else None, pivot, tuple(older), newest, row.c / pivot)
         )
     return instructions
 
@@ -81,7 +78,7 @@ class Engine:
         self._release()
 
     def _release(self) -> None:
-        self._operands: list[Tensor | None] = [None] * (self.plan.depth + 2)
+        self._history: list[Any] = [None] * _slot_count(self.plan)
         self._stack: Tensor | None = None
         self._rounding: tuple[Tensor, float] | None = None
         self._tracks_gradients = False
@@ -93,9 +90,8 @@ class Engine:
         if self._weights is None:
             table = [[0.0] * self.plan.depth for _ in self._instructions]
             for weights, instruction in zip(table, self._instructions, strict=True):
-                for operand, weight in instruction.terms:
-                    if operand >= 0:
-                        weights[operand] = weight
+                for slot, weight in (*instruction.older, (instruction.slot, instruction.newest)):
+                    weights[slot] = weight
             self._weights = torch.tensor(table, dtype=torch.float64)
         self._weights = self._weights.to(dtype).to(device)
 
@@ -112,7 +108,7 @@ class Engine:
     def step(self, x: Tensor, output: Tensor, draw_noise: Callable[[Tensor], Tensor] = torch.randn_like) -> Tensor:
         """Apply the next row to the state `x`, given the model's output for it."""
         index = self.index
-        _, slot, output_weight, pivot_operand, pivot, terms, draws_noise = self._instructions[index]
+        _, slot, output_weight, pivot, older, newest, noise = self._instructions[index]
         if index == 0:
             self._begin(x)
         if not x.shape == output.shape == self._shape:
@@ -127,25 +123,26 @@ class Engine:
         if self._threshold:
             output = self.x0(index, state, output)
 
+        history, total = self._history, None
+        is_product = self._stack is not None and len(older) > 2
+        for position, weight in () if is_product else older:
+            total = _add(state, total, history[position], weight)
         # Reusing the slot saves a large allocation's page faults, but autograd cannot follow `out=`.
-        operands = self._operands
-        buffer = None if self._tracks_gradients else operands[slot]
+        buffer = None if self._tracks_gradients else history[slot]
         if output_weight is not None:
-            operands[slot] = torch.add(state, output, alpha=output_weight, out=buffer)
+            history[slot] = torch.add(state, output, alpha=output_weight, out=buffer)
         else:
-            operands[slot] = output.to(self._dtype, copy=True) if buffer is None else buffer.copy_(output)
-        operands[_STATE], operands[_NOISE] = state, draw_noise(state) if draws_noise else None
+            history[slot] = output.to(self._dtype, copy=True) if buffer is None else buffer.copy_(output)
+        total = self._add_stack(state, index) if is_product else _add(state, total, history[slot], newest)
+        if noise:
+            total.add_(draw_noise(state), alpha=noise)
 
-        if self._stack is not None and pivot_operand == _STATE and not draws_noise and len(terms) > 2:
-            total = self._add_stack(state, index)
-        else:
-            total = _weighted_sum(operands, pivot_operand, terms)
-        operands[_STATE] = operands[_NOISE] = self._rounding = None
+        self._rounding = None
         result = self._narrow(total, pivot, x.dtype) if is_half else total if pivot == 1 else total.mul_(pivot)
         self.index = index + 1
         if self.index == len(self._instructions):
             self._release()
-            if self._threshold and terms and self.plan.levels[-1].sigma == 0:
+            if self._threshold and older and self.plan.levels[-1].sigma == 0:
                 return self._threshold(result)  # a blend of clamped predictions can overshoot the clamp
         return result
 
@@ -156,7 +153,7 @@ class Engine:
         if self.plan.depth >= _LONG_HISTORY and x.is_contiguous() and not (x.is_cpu and x.numel() > _CPU_CACHE):
             self.upload(x.device, self._dtype)
             stack = x.new_empty((self.plan.depth, *x.shape), dtype=self._dtype)
-            self._operands[: self.plan.depth] = stack.unbind()
+            self._history = list(stack.unbind())
             self._stack = stack.view(self.plan.depth, -1).T
 
     def _add_stack(self, state: Tensor, index: int) -> Tensor:
@@ -171,7 +168,7 @@ class Engine:
         if self._rounding is None:
             return x.to(self._dtype)
         residual, pivot = self._rounding
-        return torch.add(x, residual, alpha=pivot)
+        return torch.add(x, residual, alpha=pivot, out=None if self._tracks_gradients else residual)
 
     def _narrow(self, total: Tensor, pivot: float, dtype: torch.dtype) -> Tensor:
         if self._tracks_gradients:
@@ -182,12 +179,6 @@ class Engine:
         return x
 
 
-def _weighted_sum(operands: list, first: int, terms: tuple[tuple[int, float], ...]) -> Tensor:
-    """operands[first] + Σ weight·operands[position], as a new tensor."""
-    total = None
-    for position, weight in terms:
-        if total is None:
-            total = torch.add(operands[first], operands[position], alpha=weight)
-        else:
-            total.add_(operands[position], alpha=weight)
-    return operands[first].clone() if total is None else total
+def _add(state: Tensor, total: Tensor | None, term: Tensor, weight: float) -> Tensor:
+    """Add a term to the running total, which begins as a new tensor so that the state is left alone."""
+    return torch.add(state, term, alpha=weight) if total is None else total.add_(term, alpha=weight)

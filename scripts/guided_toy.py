@@ -25,7 +25,9 @@ def error_and_peak(guidance: float, steps: int, **sampler: Any) -> tuple[float, 
     model = es.toys.GaussianMixture(SCHEDULE, torch.rand(8, 4, generator=generator) - 0.5, std=0.2)
     guided = es.Guidance(model, torch.arange(512) % 8, torch.tensor(-1), guidance)
     noise = torch.randn(512, 4, generator=generator)
-    x, converged = (es.sample(guided, noise, schedule=SCHEDULE, steps=n, grid="logsnr", **sampler) for n in (steps, 400))
+    x, converged = (
+        es.sample(guided, noise, schedule=SCHEDULE, steps=n, grid="logsnr", **sampler) for n in (steps, 400)
+    )
     return (x - converged).square().mean(1).sqrt().mean().item(), x.abs().max().item()
 
 

@@ -19,7 +19,7 @@ from expsamplers.plan import Plan
 from expsamplers.schedules import Array, Level
 
 CALLS_PER_BUDGET = 1000  # what 50 images of 20 steps take
-_AMPLIFICATIONS = (1.0, 0.5)  # no one value suits all models, so the grids for both get a real trial
+_AMPLIFICATIONS = (1.0, 0.7)  # no one value suits all models, so the grids for both get a real trial
 _PASSES = len(_AMPLIFICATIONS) + 1  # and the better one runs once more, now under settled rows
 
 

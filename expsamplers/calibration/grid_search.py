@@ -14,6 +14,7 @@ from expsamplers.schedules import Array, Schedule
 # The search is over the logistic grid's centre, log width and log floor. A free search does no better.
 _STARTS = np.array(list(itertools.product((0.0, 1.3, 2.6), (0.0, 0.6), (-0.7, 0.5))))
 _BOUNDS = ((-3.0, 6.0), (-1.0, 1.2), (-1.5, 2.5))
+_FIRST_OVER_SECOND = 3.3
 
 
 class GridSearch:
@@ -40,7 +41,18 @@ class GridSearch:
 
         start = min(_STARTS, key=cost)
         options = {"initial_simplex": [start, *(start + 0.3 * np.eye(3))], "xatol": 0.03, "fatol": 3e-3}
-        return times(minimize(cost, start, method="Nelder-Mead", bounds=_BOUNDS, options=options).x)
+        best = times(minimize(cost, start, method="Nelder-Mead", bounds=_BOUNDS, options=options).x)
+        return self._lower_first(best)
+
+    def _lower_first(self, times: Array) -> Array:
+        """Tell the model a level nearer the second for the same initial noise; the first row makes up for it.
+
+        x0 divides an ε model's error by α, so a prediction from far above the second level is mostly that error.
+        """
+        first, *others = self._schedule.levels(times[:2])
+        if others and not first.is_pure_noise:
+            times[0] = min(first.t, float(self._schedule.time(np.array(_FIRST_OVER_SECOND * others[0].ratio))))
+        return times
 
     def _cost(self, times: Array, amplification: float) -> float:
         levels, steps = self._schedule.levels(times), len(times)

@@ -74,12 +74,12 @@ class FittingEngine(Engine):
         super().__init__(*arguments)
         self._fit, self._run = fit, run
         self._targets = reference.states_at(self.plan.levels[1:])
-        self._history: deque[tuple[Tensor, Array]] = deque(maxlen=HISTORY)
+        self._recent: deque[tuple[Tensor, Array]] = deque(maxlen=HISTORY)
 
     def step(self, x: Tensor, output: Tensor, draw_noise: Callable[[Tensor], Tensor] = torch.randn_like) -> Tensor:
         x0, target = self.x0(self.index, x, output), self._targets[self.index]
-        self._history.appendleft((x0, subset(x0)))
-        predictions, subsets = zip(*self._history, strict=True)
+        self._recent.appendleft((x0, subset(x0)))
+        predictions, subsets = zip(*self._recent, strict=True)
         weights = self._fit.update(self.index, self._run, [subset(x), *subsets], target).tolist()
         result = x.to(x0.dtype) * weights[0]
         for prediction, weight in zip(predictions, weights[1:], strict=True):
@@ -87,5 +87,5 @@ class FittingEngine(Engine):
         self.index += 1
         if self.index == len(self._targets):
             self._fit.errors[self._run] = rms(subset(result) - target)
-            self._history.clear()
+            self._recent.clear()
         return result.to(x.dtype)

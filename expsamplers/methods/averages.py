@@ -19,7 +19,13 @@ def exponential(form: Form, nodes: Sequence[Level], start: Level, end: Level) ->
 
 
 def exponential_sde(form: Form, nodes: Sequence[Level], start: Level, end: Level) -> Sequence[float]:
-    """The same for the reverse SDE, which forgets twice as fast: against e^(2λ)."""
+    """The same for the reverse SDE, which forgets twice as fast: against e^(2λ).
+
+    These predictions carry fresh noise, which a parabola magnifies if it is followed further than its nodes
+    span. So such a step, like the last of a grid that is even in t, takes the line instead.
+    """
+    if len(nodes) > 2 and nodes[0] == start and end.log_snr - start.log_snr > start.log_snr - nodes[-1].log_snr:
+        return [*_in_log_snr(nodes[:2], start, end, 2.0), *[0.0] * (len(nodes) - 2)]
     return _in_log_snr(nodes, start, end, 2.0)
 
 
