@@ -63,6 +63,7 @@ class Fit:
     default_error: float
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "steps", int(self.steps))  # some JSON tools write 8 as 8.0
         if len(self.timesteps) != len(self.rows) or len(self.rows) not in (0, self.steps):
             raise ValueError(f"the fit for {self.steps} steps does not have that many timesteps and rows")
 
