@@ -18,8 +18,8 @@ def capture(model: Model, noise: Tensor, **options: Any) -> Callable[[Tensor], T
     The model must be capturable: no reads from the device, and no control flow that depends on values.
     A stochastic method draws from the device's default generator, which `torch.manual_seed` seeds.
     """
-    if used := [name for name in _HOST_SIDE if options.pop(name, None) not in (None, False)]:
-        raise ValueError(f"a CUDA graph replays only device work, so it cannot honour {used[0]}=")
+    if used := [name for name in _HOST_SIDE if name in options]:
+        raise ValueError(f"a CUDA graph replays only device work, so it takes no {used[0]}=")
     if not noise.is_cuda:
         raise ValueError(f"a CUDA graph needs noise on a CUDA device, not on {noise.device}")
     loop = prepare(noise, **options)

@@ -9,7 +9,7 @@ import torch
 
 Call = Mapping[str, Any]
 
-_SUPPLIED = ("num_inference_steps", "generator", "timesteps", "sigmas")
+_RESERVED = ("timesteps", "sigmas", "latents")
 
 
 def accepts(pipe: Any, name: str) -> bool:
@@ -18,11 +18,11 @@ def accepts(pipe: Any, name: str) -> bool:
 
 
 def check_calls(calls: Any) -> None:
-    """Refuse calls that are not keyword arguments, or that set what we must set."""
+    """Refuse calls that are not keyword arguments, or that fix what each run must choose."""
     if not isinstance(calls, list | tuple) or not calls or not all(isinstance(call, Mapping) for call in calls):
         raise ValueError("calls must be a list of one or more dicts, each the keyword arguments of one pipeline call")
-    if taken := [name for name in _SUPPLIED for call in calls if name in call]:
-        raise ValueError(f"calls must not set {taken[0]!r}: each run chooses its own steps and seed")
+    if taken := [name for name in _RESERVED for call in calls if name in call]:
+        raise ValueError(f"calls must not set {taken[0]!r}: each run chooses its own levels and noise")
 
 
 def _assign(pipe: Any, scheduler: Any) -> None:

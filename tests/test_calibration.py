@@ -20,7 +20,6 @@ STORED = Path(__file__).parent / "stored"
 
 
 def calibrate(pipe, call, steps=4, **options):
-    call = {name: value for name, value in call.items() if name != "num_inference_steps"}
     return es.calibrate(pipe, [steps], [call], **{"images": 2, "progress": False, **options})
 
 
@@ -224,3 +223,16 @@ def test_files_of_format_version_1_open_whole():
     assert (scheduler.config.method, scheduler.config.grid, scheduler.config.seed) == ("dpmpp_2m_sde", "karras", 3)
     scheduler.set_timesteps(8)
     assert [[row.a, *row.b] for row in scheduler.plan.rows] == stored["fits"][0]["rows"]
+
+
+@pytest.mark.parametrize(
+    "schedule", [es.EDM(), es.FlowMatching(), es.DiscreteVP.named("cosine")], ids=lambda each: type(each).__name__
+)
+def test_the_smallest_and_a_long_budget_fit_on_any_schedule(schedule):
+    model, x = es.toys.Gaussian(schedule, "x0"), noise(8, 16)
+    options = {"schedule": schedule, "prediction": "x0"}
+    calibration = es.calibrate(model, [1, 2, 14], like=x, images=16, progress=False, **options)
+    top = schedule.level(schedule.t_max)
+    exact = model.solution(x * schedule.noise_scale(top), top, schedule.clean)
+    for steps in (1, 2, 14):  # the exact map is affine, so even one row can be exact
+        assert rms(es.sample(model, x, steps=steps, calibration=calibration, **options) - exact) < 0.01

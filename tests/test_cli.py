@@ -1,5 +1,6 @@
 """The three commands, on local models."""
 
+import functools
 import json
 import re
 import signal
@@ -116,6 +117,16 @@ def test_a_mistake_gets_one_line_and_no_pictures(arguments, cause, image_model, 
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
     assert not list(tmp_path.rglob("*.png"))
+
+
+def test_compile_changes_no_picture(image_model, tmp_path, monkeypatch):
+    graphs = []
+    counting = functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph.forward)
+    monkeypatch.setattr(torch, "compile", counting)
+    job = ["generate", "--model", image_model, "--steps", 4, "--out"]
+    assert command(*job, tmp_path / "eager") == command(*job, tmp_path / "compiled", "--compile") == 0
+    assert len(graphs) == 1
+    assert_same_pictures(tmp_path / "eager", tmp_path / "compiled")
 
 
 def test_running_out_of_memory_names_the_options(image_model, tmp_path, capsys, monkeypatch):

@@ -13,7 +13,6 @@ from expsamplers.evaluation.workload import Workload
 
 def workload(name, cache=None):
     pipe, call = BUILDERS[name]()
-    del call["num_inference_steps"]
     return Workload(pipe, [call], 1000, cache)
 
 

@@ -1,5 +1,6 @@
 """`sample()`, `invert()`, guidance and thresholding."""
 
+import guided_toy
 import pytest
 import torch
 from support import DETERMINISTIC, Operations, mixture, noise, rms
@@ -62,6 +63,8 @@ def test_bad_arguments_name_their_cause():
         run(mixture(VP), steps=None, grid="karras", timesteps=[1.0, 0.5])
     with pytest.raises(ValueError, match="deterministic"):
         es.invert(mixture(VP), noise(), schedule=VP, steps=5, method="Euler a")
+    with pytest.raises(ValueError, match="no seed="):
+        es.capture(mixture(VP), noise(), schedule=VP, steps=5, seed=0)
     with pytest.raises(ValueError, match="CUDA device"):
         es.capture(mixture(VP), noise(), schedule=VP, steps=5)
 
@@ -165,3 +168,9 @@ def test_every_method_follows_the_clamped_x0(method):
 
 def test_the_result_respects_the_clamp_although_the_default_extrapolates():
     assert run(es.toys.Gaussian(VP, std=1.0), steps=5, threshold=es.StaticClamp(1.0)).abs().max() == 1
+
+
+def test_thresholded_x0_survives_guidance_that_breaks_the_noise_form():
+    noise_form, _, _, thresholded = (guided_toy.error_and_peak(15, 7, **each) for each in guided_toy.SAMPLERS.values())
+    assert thresholded[0] < noise_form[0] / 10
+    assert thresholded[1] <= 1 < noise_form[1]

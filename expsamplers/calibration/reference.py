@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
-from typing import Any
 
 import numpy as np
 import torch
@@ -39,18 +38,14 @@ def angle(level: Level) -> float:
 class Trajectory(Engine):
     """An engine that remembers the run: each state, the last included, and each predicted x0."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self.states: list[Array] = []
-        self.predictions: list[Array] = []
-
     def step(self, x: Tensor, output: Tensor, draw_noise: Callable[[Tensor], Tensor] = torch.randn_like) -> Tensor:
-        result = super().step(x, output, draw_noise)
-        if not self.states:
-            self.shape = tuple(x.shape)
-            self.states.append(subset(x))
-        self.predictions.append(subset(self.x0(self.index - 1, x, output)))
-        self.states.append(subset(result))
+        call, result = self.index, super().step(x, output, draw_noise)
+        if call == 0:
+            # One block for the run. Small arrays kept from each step would pin gigabytes of freed latents in the heap.
+            self.shape, start, calls = tuple(x.shape), subset(x), len(self.plan.rows)
+            self.states, self.predictions = np.split(np.empty((2 * calls + 1, *start.shape)), [calls + 1])
+            self.states[0] = start
+        self.predictions[call], self.states[call + 1] = subset(self.x0(call, x, output)), subset(result)
         return result
 
     @cached_property
@@ -65,7 +60,7 @@ class Trajectory(Engine):
     def unit_states(self) -> Array:
         """The state at each call, over √(α² + σ²)."""
         lengths = np.array([np.hypot(level.alpha, level.sigma) for level in self.plan.levels[:-1]])
-        return np.array(self.states[:-1]) / lengths[:, None, None]
+        return self.states[:-1] / lengths[:, None, None]
 
     def states_at(self, levels: Sequence[Level]) -> list[Array]:
         """The state at each level of another plan. The last of them is the clean one."""

@@ -5,7 +5,6 @@ to those of the other runs, solves, and steps with the result. Later rows thereb
 of earlier ones. Repeating a run replaces its equations with ones made under better rows.
 """
 
-from collections import deque
 from collections.abc import Callable
 from typing import Any
 
@@ -46,7 +45,7 @@ class RowFit:
     def __init__(self, levels: list[Level]) -> None:
         self._levels = tuple(levels)
         self._rows = [Row(DATA, 0.0, (1.0,))] * (len(levels) - 1)
-        self._products: list[dict[int, Array]] = [{} for _ in self._rows]
+        self._products: dict[int, Array] = {}  # for each run: call × sample × vector × vector
         self.errors: dict[int, Array] = {}
 
     @property
@@ -61,8 +60,11 @@ class RowFit:
     def update(self, call: int, run: int, operands: list[Array], target: Array) -> Array:
         """Refit one row with this run's equations, and return its weights."""
         vectors = np.stack([*operands, target], axis=1)
-        self._products[call][run] = vectors @ vectors.transpose(0, 2, 1)
-        weights = _regress_robustly(np.concatenate(list(self._products[call].values())))
+        if run not in self._products:
+            self._products[run] = np.zeros((len(self._rows), len(target), HISTORY + 2, HISTORY + 2))
+        used = np.s_[call, :, : vectors.shape[1], : vectors.shape[1]]
+        self._products[run][used] = vectors @ vectors.transpose(0, 2, 1)
+        weights = _regress_robustly(np.concatenate([products[used] for products in self._products.values()]))
         self._rows[call] = Row(DATA, float(weights[0]), tuple(weights[1:].tolist()))
         return weights
 
@@ -74,18 +76,20 @@ class FittingEngine(Engine):
         super().__init__(*arguments)
         self._fit, self._run = fit, run
         self._targets = reference.states_at(self.plan.levels[1:])
-        self._recent: deque[tuple[Tensor, Array]] = deque(maxlen=HISTORY)
 
     def step(self, x: Tensor, output: Tensor, draw_noise: Callable[[Tensor], Tensor] = torch.randn_like) -> Tensor:
-        x0, target = self.x0(self.index, x, output), self._targets[self.index]
-        self._recent.appendleft((x0, subset(x0)))
-        predictions, subsets = zip(*self._recent, strict=True)
-        weights = self._fit.update(self.index, self._run, [subset(x), *subsets], target).tolist()
+        call, x0, target = self.index, self.x0(self.index, x, output), self._targets[self.index]
+        if call == 0:  # whole blocks, for the same reason as in a Trajectory
+            depth = min(HISTORY, len(self._targets))
+            self._predictions, self._subsets = x0.new_empty((depth, *x.shape)), np.empty((depth, *target.shape))
+        slots = [(call - age) % HISTORY for age in range(min(call + 1, HISTORY))]
+        self._predictions[slots[0]], self._subsets[slots[0]] = x0, subset(x0)
+        weights = self._fit.update(call, self._run, [subset(x), *self._subsets[slots]], target).tolist()
         result = x.to(x0.dtype) * weights[0]
-        for prediction, weight in zip(predictions, weights[1:], strict=True):
-            result.add_(prediction, alpha=weight)
+        for slot, weight in zip(slots, weights[1:], strict=True):
+            result.add_(self._predictions[slot], alpha=weight)
         self.index += 1
         if self.index == len(self._targets):
             self._fit.errors[self._run] = rms(subset(result) - target)
-            self._recent.clear()
+            del self._predictions
         return result.to(x.dtype)
