@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -57,7 +57,7 @@ class Recipe:
             if self.calibration and (fitted := self.calibration.plan(schedule, steps, self.time_format)):
                 return fitted
             if times is None or self.grid:
-                return self.compile(schedule, self._named_levels(schedule, steps))
+                return _named_plan(self, schedule, steps)
         if end is None and not self.denoise_final:
             end = min(schedule.t_lowest, times[-1])
         return self.compile(schedule, self._levels(schedule, times if end is None else np.append(times, end), end))
@@ -102,3 +102,9 @@ class Recipe:
         if steps not in (None, len(times)):
             raise ValueError(f"{steps} steps were asked for, but the levels given make {len(times)} model calls")
         return times, end
+
+
+@lru_cache(maxsize=4)
+def _named_plan(recipe: Recipe, schedule: Schedule, steps: int) -> Plan:
+    """Pipelines ask for the same plan for every image."""
+    return recipe.compile(schedule, recipe._named_levels(schedule, steps))

@@ -174,7 +174,10 @@ def overheads() -> None:
         "from_config": (partial(es.ExpScheduler.from_config, stock.config), partial(stock.from_config, stock.config)),
     }
     for count in (10, 1000):
-        pairs[f"set_timesteps({count})"] = partial(ours.set_timesteps, count), partial(stock.set_timesteps, count)
+        pairs[f"a new scheduler's set_timesteps({count})"] = tuple(
+            lambda each=each, count=count: each.from_config(each.config).set_timesteps(count) for each in (ours, stock)
+        )
+        pairs[f"set_timesteps({count}) again"] = partial(ours.set_timesteps, count), partial(stock.set_timesteps, count)
     for name in ("SD", "video"):
         x, label = torch.randn(LATENTS[name], device=DEVICE), torch.zeros(1, device=DEVICE)
         pairs[f"thresholding, {name}"] = partial(es.DynamicThreshold(), x), partial(stock._threshold_sample, x)
