@@ -8,8 +8,6 @@ from support import SD, denoise, mixture, noise, seeded
 
 import expsamplers as es
 
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
-
 STOCK = {
     "ddim": (diffusers.DDIMScheduler, {"clip_sample": False}),
     "dpmpp_2m": (diffusers.DPMSolverMultistepScheduler, {}),
