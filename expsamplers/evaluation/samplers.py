@@ -9,7 +9,6 @@ import diffusers
 from expsamplers.calibration_file import Calibration
 from expsamplers.names import resolve_names
 from expsamplers.scheduler import ExpScheduler
-from expsamplers.scheduler.config import reference_options
 
 
 @dataclass(frozen=True)
@@ -45,7 +44,10 @@ def our_samplers(methods: Sequence[str] = (), calibration: Calibration | None = 
 
 def reference_sampler(config: Mapping[str, Any]) -> Sampler:
     """The sampler that, given enough calls, stands for the exact solution."""
-    return Sampler("reference", options={**reference_options(_family(config)), "method": "unipc_3", "grid": "logsnr"})
+    options = {"method": "unipc_3", "grid": "logsnr", "calibration": None, "denoise_final": True}
+    if _family(config) == "flow":  # a shift would raise the lowest level
+        options |= {"shift": 1.0, "flow_shift": 1.0, "use_dynamic_shifting": False}
+    return Sampler("reference", options=options)
 
 
 def stock_samplers(config: Mapping[str, Any]) -> list[Sampler]:

@@ -221,9 +221,3 @@ def complete(inherited: Config, keywords: Config) -> dict[str, Any]:
     unset = {*inherited.get("_use_default_values", ()), *defaults.keys() - config.keys()} - given.keys()
     config = {**defaults, **config, "_use_default_values": sorted(unset), "_expsamplers_version": CONFIG_VERSION}
     return {key: value.tolist() if hasattr(value, "tolist") else value for key, value in config.items()}
-
-
-def reference_options(family: str) -> dict[str, Any]:
-    """Options that make a run follow the model's ODE to its very end, whatever the config chose before."""
-    unshifted = {"shift": 1.0, "flow_shift": 1.0, "use_dynamic_shifting": False} if family == "flow" else {}
-    return {"calibration": None, "denoise_final": True, **unshifted}
