@@ -44,7 +44,7 @@ def our_samplers(methods: Sequence[str] = (), calibration: Calibration | None = 
 
 def reference_sampler(config: Mapping[str, Any]) -> Sampler:
     """The sampler that, given enough calls, stands for the exact solution."""
-    options = {"method": "unipc_3", "grid": "logsnr", "calibration": None, "denoise_final": True}
+    options: dict[str, Any] = {"method": "unipc_3", "grid": "logsnr", "calibration": None, "denoise_final": True}
     if _family(config) == "flow":  # a shift would raise the lowest level
         options |= {"shift": 1.0, "flow_shift": 1.0, "use_dynamic_shifting": False}
     return Sampler("reference", options=options)
