@@ -1,14 +1,27 @@
 from . import toys as toys
-from .calibration.api import calibrate as calibrate
-from .calibration_file import Calibration as Calibration
-from .cuda_graph import capture as capture
-from .grids import GRIDS as GRIDS
-from .guidance import CFGPlusPlus as CFGPlusPlus
-from .guidance import Guidance as Guidance
-from .guidance import ProjectedGuidance as ProjectedGuidance
+from .api import calibrate as calibrate
+from .core.grids import GRIDS as GRIDS
+from .core.plan import Plan as Plan
+from .core.plan import Row as Row
+from .core.schedules import EDM as EDM
+from .core.schedules import ContinuousVP as ContinuousVP
+from .core.schedules import DiscreteVP as DiscreteVP
+from .core.schedules import FlowMatching as FlowMatching
+from .core.schedules import Level as Level
+from .core.schedules import Schedule as Schedule
 from .methods import METHODS as METHODS
-from .sampling import invert as invert
-from .sampling import sample as sample
+from .methods import Method as Method
+from .planning.calibration import Calibration as Calibration
+from .planning.fits import Fit as Fit
+from .runtime.cuda_graph import capture as capture
+from .runtime.guidance import CFGPlusPlus as CFGPlusPlus
+from .runtime.guidance import Guidance as Guidance
+from .runtime.guidance import ProjectedGuidance as ProjectedGuidance
+from .runtime.loop import Step as Step
+from .runtime.sampling import invert as invert
+from .runtime.sampling import sample as sample
+from .runtime.thresholding import DynamicThreshold as DynamicThreshold
+from .runtime.thresholding import StaticClamp as StaticClamp
 from .scheduler import ExpDDIMScheduler as ExpDDIMScheduler
 from .scheduler import ExpDEISScheduler as ExpDEISScheduler
 from .scheduler import ExpDPMSolverPlusPlusScheduler as ExpDPMSolverPlusPlusScheduler
@@ -17,9 +30,6 @@ from .scheduler import ExpHeunScheduler as ExpHeunScheduler
 from .scheduler import ExpScheduler as ExpScheduler
 from .scheduler import ExpUniPCScheduler as ExpUniPCScheduler
 from .scheduler import SchedulerMixin as SchedulerMixin  # diffusers looks for it beside a saved scheduler's class
-from .schedules import EDM as EDM
-from .schedules import ContinuousVP as ContinuousVP
-from .schedules import DiscreteVP as DiscreteVP
-from .schedules import FlowMatching as FlowMatching
-from .thresholding import DynamicThreshold as DynamicThreshold
-from .thresholding import StaticClamp as StaticClamp
+from .scheduler.output import StepOutput as StepOutput
+
+__version__: str

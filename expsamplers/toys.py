@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from expsamplers.guidance import Model
-from expsamplers.schedules import Level, Schedule
+from expsamplers.core.schedules import Level, Schedule
+from expsamplers.runtime.guidance import Model
 
 
 class AnalyticModel(nn.Module):

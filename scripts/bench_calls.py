@@ -17,7 +17,7 @@ from tabulate import tabulate
 
 import expsamplers as es
 from expsamplers.evaluation import report
-from expsamplers.evaluation.comparison import Comparison, Contest
+from expsamplers.evaluation.comparison import Benchmark, Comparison
 from expsamplers.evaluation.metrics import detail_ratio
 from expsamplers.evaluation.samplers import our_samplers
 
@@ -84,7 +84,7 @@ def main(names: tuple[str, ...], out: Path) -> None:
     for name in names or workloads.NAMES:
         workload = workloads.load(name)
         ours = our_samplers(calibration=calibration_for(name, workload.pipe, out))
-        comparisons[name] = comparison = Contest(workload, ours, BUDGETS).run()
+        comparisons[name] = comparison = Benchmark(workload, ours, BUDGETS).run()
         print(f"\n{name}\n\n{report.table(comparison)}", flush=True)
         (out / f"{name}-results.json").write_text(json.dumps(comparison.to_dict(), indent=1))
         report.side_by_side(comparison, workload, [5]).save(out / f"{name}-sheet.png")

@@ -14,7 +14,7 @@ from diffusers import (
 )
 
 import expsamplers as es
-from expsamplers.schedules import Form, Level
+from expsamplers.core.schedules import Form, Level
 
 PHOTOGRAPHS = (
     "astronaut", "brick", "camera", "chelsea", "coffee", "coins", "hubble_deep_field", "retina", "rocket", "gravel",

@@ -13,7 +13,7 @@ from tiny_pipelines import BUILDERS, run
 import expsamplers as es
 from expsamplers.calibration import fitter
 from expsamplers.calibration.reference import subset
-from expsamplers.plan import Plan
+from expsamplers.core.plan import Plan
 
 SCHEDULE = es.ExpScheduler(**SD).schedule
 STORED = Path(__file__).parent / "stored"

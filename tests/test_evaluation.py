@@ -5,7 +5,7 @@ import torch
 from support import noise
 from tiny_pipelines import BUILDERS
 
-from expsamplers.evaluation.comparison import Contest
+from expsamplers.evaluation.comparison import Benchmark
 from expsamplers.evaluation.metrics import calls_saved, detail_ratio, mean_error
 from expsamplers.evaluation.samplers import our_samplers, stock_samplers
 from expsamplers.evaluation.workload import Workload
@@ -40,12 +40,12 @@ def test_the_stock_settings_all_differ():
 def test_the_cache_is_used_until_the_weights_change(tmp_path):
     bench, calls = workload("flux", tmp_path), []
     bench.pipe.transformer.register_forward_hook(lambda *_: calls.append(1))
-    contest = Contest(bench, our_samplers(), [2], reference_steps=30)
-    first = contest.run(progress=False)
+    benchmark = Benchmark(bench, our_samplers(), [2], reference_steps=30)
+    first = benchmark.run(progress=False)
     assert "Euler dynamic shift" in {measured.sampler for measured in first.stock}
     assert any("DPM++" in name for name in first.failures)  # it refuses the sigmas that FLUX sends
     calls.clear()
-    assert [each.error for each in contest.run(progress=False).stock] == [each.error for each in first.stock]
+    assert [each.error for each in benchmark.run(progress=False).stock] == [each.error for each in first.stock]
     assert len(calls) == 2
 
     retrained = workload("flux", tmp_path)

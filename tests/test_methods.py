@@ -11,11 +11,12 @@ from scipy.integrate import quad
 from support import DETERMINISTIC, STOCHASTIC, noise, rms
 
 import expsamplers as es
+from expsamplers.core.plan import Plan, Row
+from expsamplers.core.schedules import DATA, NOISE
 from expsamplers.methods import averages
-from expsamplers.plan import Plan, Row
-from expsamplers.quadrature import mean_weights, phi_functions
-from expsamplers.recipe import Recipe
-from expsamplers.schedules import DATA, NOISE
+from expsamplers.methods.quadrature import mean_weights, phi_functions
+from expsamplers.planning.planner import Solver, choose_plan
+from expsamplers.planning.request import Request
 
 VP, FLOW = es.ContinuousVP(), es.FlowMatching(shift=3.0)
 SCHEDULES = {"vp": VP, "flow": FLOW, "edm": es.EDM(), "zero_snr": es.DiscreteVP.named(zero_terminal_snr=True)}
@@ -42,13 +43,14 @@ def test_the_declared_order_is_measured_on_a_nonlinear_toy(method):
 def test_the_default_converges_at_its_declared_order():
     model, x, reference = two_humps()
     coarse, fine = (rms(solve(model, x, None, steps) - reference) for steps in (120, 240))
-    assert math.log2(coarse / fine) == pytest.approx(Recipe().solver(VP).order, abs=0.25)
+    assert math.log2(coarse / fine) == pytest.approx(Solver().method_for(Request(VP, 1)).order, abs=0.25)
 
 
 def moment_errors(schedule, method, steps, **options):
     """On Gaussian data each state is affine in the noise draws, so its mean and deviation follow exactly."""
     data = es.toys.Gaussian(schedule)
-    plan = Recipe(method, "logsnr", time_format="float64", **options).plan(schedule, steps)
+    request = replace(Request.read(schedule, steps, **options), time_format="float64")
+    plan = choose_plan(request, Solver(method, "logsnr"))
     one, *draws = np.eye(steps + 2)
     mean, std = data.marginal(plan.levels[0])
     x, history = mean * one + std * draws[0], []

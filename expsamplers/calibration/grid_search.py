@@ -8,8 +8,8 @@ from scipy.optimize import minimize
 
 from expsamplers.calibration.reference import Trajectory
 from expsamplers.calibration.rows import HISTORY, regress
-from expsamplers.grids import logistic
-from expsamplers.schedules import Array, Schedule
+from expsamplers.core.grids import logistic
+from expsamplers.core.schedules import Array, Schedule
 
 # The search is over the logistic grid's centre, log width and log floor. A free search does no better.
 _STARTS = np.array(list(itertools.product((0.0, 1.3, 2.6), (0.0, 0.6), (-0.7, 0.5))))

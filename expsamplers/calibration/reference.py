@@ -1,6 +1,6 @@
 """Reference runs, recorded on a fixed subset of coordinates: enough to fit scalars, and small for any latent."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 
 import numpy as np
@@ -8,8 +8,8 @@ import torch
 from scipy.interpolate import CubicSpline
 from torch import Tensor
 
-from expsamplers.engine import Engine
-from expsamplers.schedules import Array, Level
+from expsamplers.core.plan import Plan
+from expsamplers.core.schedules import Array, Level
 
 _VALUES_PER_SAMPLE = 8192
 _VALUES_PER_BATCH = 32768
@@ -35,18 +35,19 @@ def angle(level: Level) -> float:
     return float(np.arctan2(level.sigma, level.alpha))
 
 
-class Trajectory(Engine):
-    """An engine that remembers the run: each state, the last included, and each predicted x0."""
+class Trajectory:
+    """An engine's observer that remembers the run: each state, the last included, and each predicted x0."""
 
-    def step(self, x: Tensor, output: Tensor, draw_noise: Callable[[Tensor], Tensor] = torch.randn_like) -> Tensor:
-        call, result = self.index, super().step(x, output, draw_noise)
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+    def __call__(self, call: int, x: Tensor, x0: Tensor, result: Tensor) -> None:
         if call == 0:
             # One block for the run. Small arrays kept from each step would pin gigabytes of freed latents in the heap.
             self.shape, start, calls = tuple(x.shape), subset(x), len(self.plan.rows)
             self.states, self.predictions = np.split(np.empty((2 * calls + 1, *start.shape)), [calls + 1])
             self.states[0] = start
-        self.predictions[call], self.states[call + 1] = subset(self.x0(call, x, output)), subset(result)
-        return result
+        self.predictions[call], self.states[call + 1] = subset(x0), subset(result)
 
     @cached_property
     def _spline(self) -> CubicSpline:
@@ -70,9 +71,16 @@ class Trajectory(Engine):
             self.states[-1],
         ]
 
-    def errors(self, other: "Trajectory") -> Array:
-        """Each sample's RMS distance between the ends of the two runs."""
-        return rms(self.states[-1] - other.states[-1])
+
+class Ending:
+    """An engine's observer that remembers only where the run ended."""
+
+    def __call__(self, call: int, x: Tensor, x0: Tensor, result: Tensor) -> None:
+        self._result = result
+
+    def errors(self, reference: Trajectory) -> Array:
+        """Each sample's RMS distance from the end of the reference."""
+        return rms(subset(self._result) - reference.states[-1])
 
 
 def rms(difference: Array) -> Array:

@@ -5,17 +5,12 @@ to those of the other runs, solves, and steps with the result. Later rows thereb
 of earlier ones. Repeating a run replaces its equations with ones made under better rows.
 """
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
-import torch
 from torch import Tensor
 
-from expsamplers.calibration.reference import Trajectory, rms, subset
-from expsamplers.engine import Engine
-from expsamplers.plan import Plan, Row
-from expsamplers.schedules import DATA, Array, Level
+from expsamplers.calibration.reference import Trajectory, subset
+from expsamplers.core.plan import Plan, Row
+from expsamplers.core.schedules import DATA, Array, Level
 
 HISTORY = 10  # predictions that a row may weigh; older ones add nothing measurable
 _RIDGE = 1e-6  # as if each operand had float16's rounding, so that no row leans on digits beyond it
@@ -44,7 +39,7 @@ class RowFit:
 
     def __init__(self, levels: list[Level]) -> None:
         self._levels = tuple(levels)
-        self._rows = [Row(DATA, 0.0, (1.0,))] * (len(levels) - 1)
+        self._rows = [Row(DATA, 0.0, (1.0,) * min(call + 1, HISTORY)) for call in range(len(levels) - 1)]
         self._products: dict[int, Array] = {}  # for each run: call × sample × vector × vector
         self.errors: dict[int, Array] = {}
 
@@ -57,8 +52,8 @@ class RowFit:
         """The mean error of the runs, each as it last ran."""
         return float(np.concatenate(list(self.errors.values())).mean())
 
-    def update(self, call: int, run: int, operands: list[Array], target: Array) -> Array:
-        """Refit one row with this run's equations, and return its weights."""
+    def update(self, call: int, run: int, operands: list[Array], target: Array) -> Row:
+        """Refit one row with this run's equations, and return it."""
         vectors = np.stack([*operands, target], axis=1)
         if run not in self._products:
             self._products[run] = np.zeros((len(self._rows), len(target), HISTORY + 2, HISTORY + 2))
@@ -66,30 +61,18 @@ class RowFit:
         self._products[run][used] = vectors @ vectors.transpose(0, 2, 1)
         weights = _regress_robustly(np.concatenate([products[used] for products in self._products.values()]))
         self._rows[call] = Row(DATA, float(weights[0]), tuple(weights[1:].tolist()))
-        return weights
+        return self._rows[call]
 
 
-class FittingEngine(Engine):
-    """An engine that refits each row just before it applies it."""
+class Refitting:
+    """An engine's source of rows: it refits each row just before the engine applies it."""
 
-    def __init__(self, fit: RowFit, run: int, reference: Trajectory, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, fit: RowFit, run: int, reference: Trajectory) -> None:
         self._fit, self._run = fit, run
-        self._targets = reference.states_at(self.plan.levels[1:])
+        self._targets = reference.states_at(fit.plan.levels[1:])
+        self._predictions = np.empty((len(self._targets), *self._targets[0].shape))
 
-    def step(self, x: Tensor, output: Tensor, draw_noise: Callable[[Tensor], Tensor] = torch.randn_like) -> Tensor:
-        call, x0, target = self.index, self.x0(self.index, x, output), self._targets[self.index]
-        if call == 0:  # whole blocks, for the same reason as in a Trajectory
-            depth = min(HISTORY, len(self._targets))
-            self._predictions, self._subsets = x0.new_empty((depth, *x.shape)), np.empty((depth, *target.shape))
-        slots = [(call - age) % HISTORY for age in range(min(call + 1, HISTORY))]
-        self._predictions[slots[0]], self._subsets[slots[0]] = x0, subset(x0)
-        weights = self._fit.update(call, self._run, [subset(x), *self._subsets[slots]], target).tolist()
-        result = x.to(x0.dtype) * weights[0]
-        for slot, weight in zip(slots, weights[1:], strict=True):
-            result.add_(self._predictions[slot], alpha=weight)
-        self.index += 1
-        if self.index == len(self._targets):
-            self._fit.errors[self._run] = rms(subset(result) - target)
-            del self._predictions
-        return result.to(x.dtype)
+    def __call__(self, call: int, x: Tensor, x0: Tensor) -> Row:
+        self._predictions[call] = subset(x0)
+        operands = [subset(x), *self._predictions[call::-1][:HISTORY]]
+        return self._fit.update(call, self._run, operands, self._targets[call])

@@ -28,7 +28,7 @@ def calibrate(
 
     from tabulate import tabulate
 
-    from expsamplers.calibration import api
+    from expsamplers import api
     from expsamplers.cli.model import ModelOptions, memory_advice
 
     chosen = ModelOptions(**model)

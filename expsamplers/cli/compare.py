@@ -39,14 +39,14 @@ def compare(
     """Measure our samplers and the stock diffusers ones against a converged reference."""
     import platformdirs
 
-    from expsamplers.calibration_file import Calibration
     from expsamplers.cli.model import ModelOptions, memory_advice
+    from expsamplers.core.files import write_atomically
     from expsamplers.evaluation import report
-    from expsamplers.evaluation.comparison import Contest
+    from expsamplers.evaluation.comparison import Benchmark
+    from expsamplers.evaluation.pictures import png_bytes
     from expsamplers.evaluation.samplers import our_samplers
     from expsamplers.evaluation.workload import Workload
-    from expsamplers.files import write_atomically
-    from expsamplers.pictures import png_bytes
+    from expsamplers.planning.calibration import Calibration
 
     ours = our_samplers(method, Calibration.load(calibration) if calibration else None)
     cache = cache or platformdirs.user_cache_path("expsamplers")
@@ -57,13 +57,13 @@ def compare(
     prompts = [texts[index % len(texts)] for index in range(num_images)]
     size = batch_size or (8 if texts[0] is None else 1)
     calls = [chosen.call(prompts[start : start + size], guidance) for start in range(0, num_images, size)]
-    contest = Contest(Workload(chosen.pipe, calls, seed, cache), ours, sorted(steps), reference_steps)
+    benchmark = Benchmark(Workload(chosen.pipe, calls, seed, cache), ours, sorted(steps), reference_steps)
 
     with memory_advice("a smaller --batch-size"):
-        cost = contest.cost()
-        minutes = cost * contest.seconds_per_call() / 60
+        cost = benchmark.cost()
+        minutes = cost * benchmark.seconds_per_call() / 60
         click.echo(f"This takes {cost:,} model calls at batch size {min(size, num_images)}: about {minutes:.1f} min.")
-        comparison = contest.run()
+        comparison = benchmark.run()
         click.echo(report.table(comparison))
         if comparison.failures:
             click.echo(f"{len(comparison.failures)} stock runs failed and were left out; the JSON file says why.")
@@ -71,6 +71,6 @@ def compare(
         results = {"model": chosen.name, "calls": calls, "seed": seed, **comparison.to_dict()}
         write_atomically(out / f"{stem}-results.json", json.dumps(results, indent=1).encode())
         write_atomically(out / f"{stem}-errors.png", report.plot(comparison))
-        sheet = report.side_by_side(comparison, contest.workload, sorted(steps))
+        sheet = report.side_by_side(comparison, benchmark.workload, sorted(steps))
         write_atomically(out / f"{stem}-contact-sheet.png", png_bytes(sheet))
     click.echo(f"Wrote {out / stem}-results.json, -errors.png and -contact-sheet.png")

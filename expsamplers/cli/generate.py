@@ -36,9 +36,9 @@ def generate(
     **model: Any,
 ) -> None:
     """Make pictures: one PNG each, and a contact sheet."""
-    from expsamplers.calibration_file import Calibration
-    from expsamplers.grids import check_steps
-    from expsamplers.names import resolve_names
+    from expsamplers.core.grids import check_steps
+    from expsamplers.planning.calibration import Calibration
+    from expsamplers.planning.names import resolve_names
 
     method, grid = resolve_names(method, grid)
     fitted = Calibration.load(calibration) if calibration else None

@@ -18,7 +18,7 @@ from transformers.utils import logging as transformers_logging
 
 from expsamplers.cli.options import IMAGE_MODEL, TEXT_MODEL
 from expsamplers.cli.prompts import read_prompts
-from expsamplers.driving import accepts
+from expsamplers.scheduler.borrowing import accepts
 
 
 @contextmanager

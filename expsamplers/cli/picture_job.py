@@ -15,10 +15,10 @@ from PIL import Image
 from tqdm import tqdm
 
 from expsamplers.cli.model import ModelOptions, memory_advice
-from expsamplers.driving import accepts
-from expsamplers.files import write_atomically
-from expsamplers.pictures import contact_sheet, png_bytes, thumbnail
+from expsamplers.core.files import write_atomically
+from expsamplers.evaluation.pictures import contact_sheet, png_bytes, thumbnail
 from expsamplers.scheduler import ExpScheduler
+from expsamplers.scheduler.borrowing import accepts
 
 SHEET_LIMIT = 64
 

@@ -82,7 +82,7 @@ class Comparison:
 
 
 @dataclass
-class Contest:
+class Benchmark:
     """The runs that a comparison takes. Stock settings also run at half and twice the budgets, to find equal error."""
 
     workload: Workload

@@ -8,8 +8,8 @@ from PIL.Image import Image
 from tabulate import tabulate
 
 from expsamplers.evaluation.comparison import Comparison
+from expsamplers.evaluation.pictures import contact_sheet, thumbnail
 from expsamplers.evaluation.workload import Workload
-from expsamplers.pictures import contact_sheet, thumbnail
 
 
 def table(comparison: Comparison) -> str:

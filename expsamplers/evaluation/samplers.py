@@ -6,8 +6,8 @@ from typing import Any
 
 import diffusers
 
-from expsamplers.calibration_file import Calibration
-from expsamplers.names import resolve_names
+from expsamplers.planning.calibration import Calibration
+from expsamplers.planning.names import resolve_names
 from expsamplers.scheduler import ExpScheduler
 
 

@@ -15,9 +15,10 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from expsamplers.driving import Call, check_calls, drive
+from expsamplers.calibration.runner import Arguments, check_calls
+from expsamplers.core.files import write_atomically
 from expsamplers.evaluation.samplers import Sampler
-from expsamplers.files import write_atomically
+from expsamplers.scheduler.borrowing import run_pipeline
 
 
 class Outcome(NamedTuple):
@@ -52,7 +53,7 @@ def _describe(value: Any) -> Any:
 class Workload:
     """Call i of `calls` always runs on seed `first_seed + i`. Outcomes are kept in the folder `cache`, if given."""
 
-    def __init__(self, pipe: Any, calls: Sequence[Call], first_seed: int, cache: Path | None = None) -> None:
+    def __init__(self, pipe: Any, calls: Sequence[Arguments], first_seed: int, cache: Path | None = None) -> None:
         check_calls(calls)
         self.pipe, self.calls, self.first_seed, self.cache = pipe, calls, first_seed, cache
         self.config = pipe.scheduler.config
@@ -91,7 +92,7 @@ class Workload:
         start = time.perf_counter()
         for index, call in enumerate(self.calls):
             scheduler = _intercept_steps(sampler.build(self.config), functools.partial(keep, index))
-            drive(self.pipe, scheduler, call, steps, self.first_seed + index)
+            run_pipeline(self.pipe, scheduler, call, steps, self.first_seed + index)
             finals[index] = finals[index].float().cpu()
         return Outcome(torch.cat(list(finals.values())).contiguous(), time.perf_counter() - start)
 
@@ -121,6 +122,6 @@ class Workload:
         for call in self.calls:
             if len(pictures) < limit:
                 scheduler = _intercept_steps(Sampler("decoder").build(self.config), overwrite)
-                made = drive(self.pipe, scheduler, call, 1, self.first_seed, output_type="pil")[0]
+                made = run_pipeline(self.pipe, scheduler, call, 1, self.first_seed, output_type="pil")[0]
                 pictures += [item if isinstance(item, Image) else item[0] for item in made]  # a video's first frame
         return pictures[:limit]

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from types import MappingProxyType
 
+from expsamplers.core.schedules import NOISE
 from expsamplers.methods import averages
 from expsamplers.methods.base import Method
 from expsamplers.methods.multistep import Multistep
 from expsamplers.methods.singlestep import EulerInTime, RungeKutta
 from expsamplers.methods.updates import reverse_sde
-from expsamplers.schedules import NOISE
 
 __all__ = ["METHODS", "Method", "Multistep", "RungeKutta"]
 

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Callable, Sequence
 
-from expsamplers.quadrature import GAUSS_POINTS, lagrange_weights, mean_weights
-from expsamplers.schedules import DATA, Form, Level
+from expsamplers.core.schedules import DATA, Form, Level
+from expsamplers.methods.quadrature import GAUSS_POINTS, lagrange_weights, mean_weights
 
 Average = Callable[[Form, Sequence[Level], Level, Level], Sequence[float]]
 

@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from expsamplers.core.plan import Plan, Row
+from expsamplers.core.schedules import DATA, VELOCITY, Array, Form, Level, Schedule
 from expsamplers.methods.updates import advance, ode
-from expsamplers.plan import Plan, Row
-from expsamplers.schedules import DATA, VELOCITY, Array, Form, Level, Schedule
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import NamedTuple
 
+from expsamplers.core.schedules import Form, Level, Schedule
 from expsamplers.methods.multistep import Multistep
-from expsamplers.quadrature import GAUSS_POINTS, lagrange_weights
-from expsamplers.schedules import Form, Level, Schedule
+from expsamplers.methods.quadrature import GAUSS_POINTS, lagrange_weights
 
 _LAST_REACH = 0.25  # the σ/α from which the last step trusts the slope by half
 

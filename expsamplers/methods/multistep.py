@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from expsamplers.core.plan import Row
+from expsamplers.core.schedules import Level, Schedule
 from expsamplers.methods.averages import Average, exponential
 from expsamplers.methods.base import Method
 from expsamplers.methods.updates import Update, advance
-from expsamplers.plan import Row
-from expsamplers.schedules import Level, Schedule
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,11 +6,11 @@ from itertools import pairwise
 
 import numpy as np
 
+from expsamplers.core.plan import Row
+from expsamplers.core.schedules import NOISE, Array, Form, Level, Schedule
 from expsamplers.methods.averages import Average
 from expsamplers.methods.base import Method
 from expsamplers.methods.updates import Update, advance
-from expsamplers.plan import Row
-from expsamplers.schedules import NOISE, Array, Form, Level, Schedule
 
 
 @dataclass(frozen=True, kw_only=True)

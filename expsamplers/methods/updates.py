@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from expsamplers.plan import Row
-from expsamplers.schedules import Form, Level
+from expsamplers.core.plan import Row
+from expsamplers.core.schedules import Form, Level
 
 
 class Update(NamedTuple):

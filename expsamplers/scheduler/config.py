@@ -5,9 +5,9 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from expsamplers.calibration_file import Calibration
-from expsamplers.schedules import DiscreteVP, FlowMatching, PreconditionedEDM, Schedule
-from expsamplers.thresholding import DynamicThreshold, StaticClamp, Threshold
+from expsamplers.core.schedules import DiscreteVP, FlowMatching, PreconditionedEDM, Schedule
+from expsamplers.planning.calibration import Calibration
+from expsamplers.runtime.thresholding import DynamicThreshold, StaticClamp, Threshold
 
 Config = Mapping[str, Any]
 

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,17 +12,19 @@ from diffusers.configuration_utils import ConfigMixin
 from diffusers.schedulers.scheduling_utils import SchedulerMixin
 from torch import Tensor
 
-from expsamplers.calibration_file import Calibration
-from expsamplers.engine import Engine
-from expsamplers.grids import within
-from expsamplers.noise import Generators, NoiseSource
-from expsamplers.plan import Plan
-from expsamplers.recipe import Recipe
+from expsamplers.core.grids import within
+from expsamplers.core.plan import Plan
+from expsamplers.core.schedules import DiscreteVP, FlowMatching
+from expsamplers.planning.calibration import Calibration
+from expsamplers.planning.planner import Solver, choose_plan
+from expsamplers.planning.request import Request
+from expsamplers.runtime.engine import Engine, RunState
+from expsamplers.runtime.noise import Generators, NoiseSource, check_seed
+from expsamplers.runtime.trial import Trial
 from expsamplers.scheduler import compiled
 from expsamplers.scheduler import config as configs
 from expsamplers.scheduler.output import CompiledStepOutput, StepOutput
 from expsamplers.scheduler.timeline import Timeline
-from expsamplers.schedules import DiscreteVP, FlowMatching, Schedule
 
 _SHARED = "Call set_timesteps() before each run, and give each concurrent request its own scheduler.fork()."
 
@@ -47,6 +50,7 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
     init_noise_sigma = 1.0
     default_method: ClassVar[str | None] = None
     on_step: Callable[[Tensor], Any] | None = None  # is shown each new state; the one hook that all pipelines reach
+    trial: Trial | None = None  # set by a calibration, on a scheduler of its own
     _compatibles = list(configs.STOCK_CLASSES)  # noqa: RUF012
 
     def __init__(self, **keywords: Any) -> None:
@@ -90,12 +94,12 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
         calibration = config["calibration"]
         if calibration is not None and not isinstance(calibration, Calibration):
             calibration = Calibration.from_dict(calibration)
-        time_format = "int64" if config["integer_timesteps"] else "float32"
+        check_seed(config["seed"])
         method = config["method"] if config["method"] is not None else self.default_method
-        self._recipe = Recipe(method, config["grid"], config["denoise_final"], time_format, calibration)
-        if not isinstance(self._recipe.method, str | None):
+        self._solver = Solver(method, config["grid"], calibration)
+        if not isinstance(self._solver.method, str | None):
             raise TypeError("a scheduler's config is saved as JSON, so its method must be a name")
-        config.update(method=self._recipe.method, grid=self._recipe.grid, _class_name=type(self).__name__)
+        config.update(method=self._solver.method, grid=self._solver.grid, _class_name=type(self).__name__)
         self.register_to_config(**{**config, "calibration": calibration and calibration.to_dict()})
 
         self.schedule = configs.read_schedule(config)
@@ -105,7 +109,7 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
             calibration.check(self.schedule)
         self._threshold = configs.read_threshold(config)
         self._learns_variance = str(config["variance_type"]).startswith("learned")
-        self._is_stochastic = self._recipe.solver(self.schedule).stochastic
+        self._is_stochastic = self._solver.method_for(Request(self.schedule, 1)).stochastic
         self._handle = compiled.register(self)
         self._reset()
 
@@ -115,8 +119,9 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
         self.plan: Plan | None = None
         self._first_index: int | None = None
         self._engine: Engine | None = None
+        self._state = RunState()
         self._timeline: Timeline | None = None
-        self._noise = NoiseSource(self.config["seed"])
+        self._streams: tuple[Tensor, ...] = ()
         times = np.linspace(self.schedule.t_max, self.schedule.t_min, self.config["num_train_timesteps"])
         self.timesteps = torch.tensor(self._model_time(times), dtype=torch.float32)
         self.sigmas = self._sigmas(*self.schedule.alpha_sigma(times))
@@ -144,7 +149,7 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
     @property
     def step_index(self) -> int | None:
         """The position of the next model call, once the run has begun."""
-        return None if self._first_index is None or self._engine is None else self._first_index + self._engine.index
+        return None if self._first_index is None or self._engine is None else self._first_index + self._state.call
 
     def set_timesteps(
         self,
@@ -163,24 +168,26 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
             schedule = configs.read_schedule(self.config, mu)
         if timesteps is not None and self.config.get("invert_sigmas"):
             timesteps = self._model_time(torch.as_tensor(timesteps).cpu().numpy()).tolist()
-        plan = self._make_plan(schedule, num_inference_steps, timesteps, sigmas, is_flow and sigmas is not None)
+        self._request = replace(
+            Request.read(schedule, num_inference_steps, timesteps, sigmas, self.config["denoise_final"]),
+            times_are_default=is_flow and sigmas is not None,
+            time_format="int64" if self.config["integer_timesteps"] else "float32",
+        )
+        plan = self.trial.choose(self._request) if self.trial else choose_plan(self._request, self._solver)
 
         self.schedule, self.plan, self.num_inference_steps = schedule, plan, len(plan.rows)
         self.begin_index = self._first_index = None
-        self._noise = NoiseSource(self.config["seed"])
+        self._state, self._streams = RunState(), ()
         self._engine = self._make_engine(plan)
         times, alphas, sigmas_ = np.array(plan.levels).T
         dtype = torch.int64 if self.config["integer_timesteps"] else torch.float32
         self._timeline = Timeline(self._model_time(times[:-1]).tolist(), dtype, device, self._timeline)
         self.timesteps, self.sigmas = self._timeline.tensor, self._sigmas(alphas, sigmas_)
-        if not self.timesteps.is_cpu:
-            self._engine.upload(self.timesteps.device)
-
-    def _make_plan(self, schedule: Schedule, *request: Any) -> Plan:
-        return self._recipe.plan(schedule, *request)
+        self._engine.upload(self.timesteps.device)
 
     def _make_engine(self, plan: Plan) -> Engine:
-        return Engine(plan, self.schedule, self.prediction, self._threshold)
+        taps = (self.trial.observer, self.trial.rows) if self.trial else ()
+        return Engine(plan, self.schedule, self.prediction, self._threshold, *taps)
 
     def _model_time(self, t: np.ndarray) -> np.ndarray:
         """From the schedule's time to the model's, or back. Mochi's runs the other way."""
@@ -226,8 +233,7 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
         if self._first_index is None:
             engine = self._begin(engine, timeline, timestep, sample, eta)
         assert self._first_index is not None
-        call = engine.index
-        index = self._first_index + call
+        index = self._first_index + self._state.call
         if index >= len(timeline.values):
             raise RuntimeError(f"this run's {len(timeline.values)} steps are done. {_SHARED}")
         if timeline.contradicts(timestep, index):
@@ -236,11 +242,12 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
             )
         if self._learns_variance and model_output.shape[1] == 2 * sample.shape[1]:
             model_output = model_output[:, : sample.shape[1]]
-        self._noise.generator = generator
-        prev_sample = engine.step(sample, model_output, self._noise)
+        noise = NoiseSource(self.config["seed"], generator, self._streams)
+        prev_sample, prediction, self._state = engine.step(self._state, sample, model_output, noise)
+        self._streams = noise.streams
         if self.on_step:
             self.on_step(prev_sample)
-        return StepOutput.of(prev_sample, lambda: engine.x0(call, sample, model_output).to(sample.dtype))
+        return StepOutput.of(prev_sample, prediction)
 
     def _begin(
         self, engine: Engine, timeline: Timeline, timestep: Tensor | float, sample: Tensor, eta: float
@@ -248,10 +255,13 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
         """Find where the run starts. From anywhere but the top, it needs a plan that has no history yet."""
         first = timeline.locate(timestep) if self.begin_index is None else self.begin_index
         if (first or eta) and first < len(timeline.values):
-            self._engine = engine = self._make_engine(
-                self._recipe.compile(self.schedule, engine.plan.levels[first:], eta)
-            )
-        calibration = self._recipe.calibration
+            if self.trial:
+                raise ValueError(
+                    "calibration needs whole runs from pure noise: calls cannot use eta or a strength below 1"
+                )
+            rest = choose_plan(self._request.on(engine.plan.levels[first:]), replace(self._solver, eta=eta))
+            self._engine = engine = self._make_engine(rest)
+        calibration = self._solver.calibration
         if calibration and tuple(sample.shape[1:]) != calibration.latent_shape:
             warnings.warn(
                 f"the calibration was fitted on latents of shape {calibration.latent_shape}, not "

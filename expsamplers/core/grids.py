@@ -7,7 +7,7 @@ from types import MappingProxyType
 
 import numpy as np
 
-from expsamplers.schedules import Array, FlowMatching, Schedule
+from expsamplers.core.schedules import Array, FlowMatching, Schedule
 
 Grid = Callable[[Schedule, int], Array]
 

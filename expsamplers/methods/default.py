@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from expsamplers.grids import logistic
+from expsamplers.core.grids import logistic
+from expsamplers.core.schedules import Array, DiscreteVP, FlowMatching, Schedule
 from expsamplers.methods import Method
 from expsamplers.methods.damped import Damping, Reach, damped_adams
-from expsamplers.schedules import Array, DiscreteVP, FlowMatching, Schedule
 
 
 class _Tuning(NamedTuple):

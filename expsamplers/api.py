@@ -9,13 +9,13 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from expsamplers.calibration.fitter import Fitter
-from expsamplers.calibration.subjects import ModelSubject, PipelineSubject, Subject
-from expsamplers.calibration_file import Calibration
-from expsamplers.driving import Call, check_calls
-from expsamplers.grids import check_steps
-from expsamplers.guidance import Guidance
-from expsamplers.schedules import Schedule
-from expsamplers.thresholding import Threshold
+from expsamplers.calibration.runner import Arguments, ModelRunner, Runner, check_calls
+from expsamplers.core.grids import check_steps
+from expsamplers.core.schedules import Schedule
+from expsamplers.planning.calibration import Calibration
+from expsamplers.runtime.guidance import Guidance
+from expsamplers.runtime.loop import time_format
+from expsamplers.runtime.thresholding import Threshold
 
 MAX_STEPS = 50
 MAX_BUDGETS = 16
@@ -24,7 +24,7 @@ MAX_BUDGETS = 16
 def calibrate(
     pipe: Any,
     steps: int | Sequence[int] = (5, 10),
-    calls: Sequence[Call] = ({},),
+    calls: Sequence[Arguments] = ({},),
     *,
     images: int | None = None,
     seed: int = 0,
@@ -55,13 +55,15 @@ def calibrate(
     if images is not None and not (isinstance(images, Integral) and images >= 2):
         raise ValueError(f"images must be at least 2, one to fit and one to check, not {images!r}")
     check_calls(calls)
-    subject: Subject
+    runner: Runner
     if schedule is not None and like is not None:
-        subject = ModelSubject(pipe, like, schedule, prediction, threshold, integer_timesteps)
+        runner = ModelRunner(pipe, like, schedule, prediction, threshold, time_format(like, integer_timesteps))
     elif schedule is None and like is None and hasattr(pipe, "scheduler"):
-        subject = PipelineSubject(pipe, integer_timesteps)
+        from expsamplers.scheduler.borrowing import PipelineRunner  # a bare model needs no diffusers
+
+        runner = PipelineRunner(pipe, integer_timesteps)
     else:
         raise TypeError("calibrate needs a pipeline with a scheduler, or a model(x, t) with schedule= and like=")
     with tqdm(unit="call", desc="Calibrating", disable=not progress, delay=1) as bar:
-        calibration = Fitter(subject, calls, budgets, seed, bar).calibrate(images)
+        calibration = Fitter(runner, calls, budgets, seed, bar).calibrate(images)
     return replace(calibration, guidance=(float(pipe.scale),)) if isinstance(pipe, Guidance) else calibration

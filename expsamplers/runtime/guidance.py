@@ -3,23 +3,23 @@
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from expsamplers.schedules import DATA, Form, Level
+from expsamplers.core.schedules import DATA, Form, Level
 
 Model = Callable[[Tensor, Tensor], Tensor]
 
 
-class Site(NamedTuple):
+class CallContext(NamedTuple):
     """What `sample()` knows about a model call, all of it on the host."""
 
     level: Level
     next_level: Level  # the next one that differs
     output: Form
-    memory: dict[str, Any]  # lasts for one run
+    memory: dict[str, Tensor]  # lasts for one run
 
 
 def _per_sample(reduce: Callable[..., Tensor], x: Tensor) -> Tensor:
@@ -62,33 +62,33 @@ class Guidance:
         if self.interval and not self.interval[0] <= self.interval[1]:
             raise ValueError(f"the interval must be (low, high), not {self.interval}")
 
-    def __call__(self, x: Tensor, t: Tensor, site: Site | None = None) -> Tensor:
-        condition, scale = _for_each_sample(self.condition, x), self._scale_at(site)
-        if self.interval and not self.interval[0] <= (site.level.t if site else float(t[0])) <= self.interval[1]:
+    def __call__(self, x: Tensor, t: Tensor, context: CallContext | None = None) -> Tensor:
+        condition, scale = _for_each_sample(self.condition, x), self._scale_at(context)
+        if self.interval and not self.interval[0] <= (context.level.t if context else float(t[0])) <= self.interval[1]:
             scale = 1
         if scale == 1:
             return self.model(x, t, condition)
         conditions = torch.cat([condition, _for_each_sample(self.null_condition, x)])
         both = self.model(torch.cat([x, x]), torch.cat([t, t]), conditions)
         conditional, unconditional = both.to(torch.promote_types(both.dtype, torch.float32)).chunk(2)
-        guided = self._combine(x, conditional, unconditional, scale, site)
+        guided = self._combine(x, conditional, unconditional, scale, context)
         if self.rescale:
             restored = _per_sample(torch.std, conditional) / _per_sample(torch.std, guided)
             guided = guided * (1 + self.rescale * (restored.nan_to_num(1.0, 1.0) - 1))
         return guided
 
-    def _scale_at(self, site: Site | None) -> float:
+    def _scale_at(self, context: CallContext | None) -> float:
         return self.scale
 
     def _combine(
-        self, x: Tensor, conditional: Tensor, unconditional: Tensor, scale: float, site: Site | None
+        self, x: Tensor, conditional: Tensor, unconditional: Tensor, scale: float, context: CallContext | None
     ) -> Tensor:
         return torch.lerp(unconditional, conditional, scale)
 
-    def _require(self, site: Site | None) -> Site:
-        if site is None:
+    def _require(self, context: CallContext | None) -> CallContext:
+        if context is None:
             raise TypeError(f"{type(self).__name__} needs the noise level: pass it to sample() itself, unwrapped")
-        return site
+        return context
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,14 +108,14 @@ class ProjectedGuidance(Guidance):
     momentum: float = 0.0
 
     def _combine(
-        self, x: Tensor, conditional: Tensor, unconditional: Tensor, scale: float, site: Site | None
+        self, x: Tensor, conditional: Tensor, unconditional: Tensor, scale: float, context: CallContext | None
     ) -> Tensor:
-        site = self._require(site)
-        u, v = site.output.convert(DATA, site.level)
+        context = self._require(context)
+        u, v = context.output.convert(DATA, context.level)
         x0 = torch.add(v * conditional, x, alpha=u)
         push = v * (conditional - unconditional)
         if self.momentum:
-            push = site.memory["push"] = push + self.momentum * site.memory.get("push", 0.0)
+            push = context.memory["push"] = push + self.momentum * context.memory.get("push", 0.0)
         if self.max_norm:
             push = push * (self.max_norm / _per_sample(torch.linalg.vector_norm, push).clamp(min=self.max_norm))
         along = _per_sample(torch.sum, push * x0) / _per_sample(torch.sum, x0 * x0).clamp(min=1e-30)
@@ -128,6 +128,6 @@ class CFGPlusPlus(Guidance):
     For `ddim` that is exactly plain guidance at scale / (1 − e^(−h)), which is what every method is given.
     """
 
-    def _scale_at(self, site: Site | None) -> float:
-        level, next_level, *_ = self._require(site)
+    def _scale_at(self, context: CallContext | None) -> float:
+        level, next_level, *_ = self._require(context)
         return self.scale / ((1 - next_level.ratio / level.ratio) or 1.0)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from expsamplers.guidance import Model
-from expsamplers.sampling import prepare
+from expsamplers.runtime.guidance import Model
+from expsamplers.runtime.sampling import sample
 
 _HOST_SIDE = ("callback", "progress", "grad", "generator", "seed")
 
@@ -22,21 +22,20 @@ def capture(model: Model, noise: Tensor, **options: Any) -> Callable[[Tensor], T
         raise ValueError(f"a CUDA graph replays only device work, so it takes no {used[0]}=")
     if not noise.is_cuda:
         raise ValueError(f"a CUDA graph needs noise on a CUDA device, not on {noise.device}")
-    loop = prepare(noise, **options)
     graph = torch.cuda.CUDAGraph()
     with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(noise.device):
         static_noise = noise.clone()
-        # Lazy set-up, such as cuDNN's and the engine's one upload, must happen before the capture, on a side stream.
+        # Lazy set-up, such as cuDNN's, must happen before the capture, on a side stream.
         stream = torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream), torch.random.fork_rng([noise.device]):
-            loop.run(model, static_noise)
+            sample(model, static_noise, **options)
         torch.cuda.current_stream().wait_stream(stream)
         with torch.cuda.graph(graph, stream=stream):
-            static_result = loop.run(model, static_noise)
+            static_result = sample(model, static_noise, **options)
 
     # The graph holds only addresses; the last argument keeps the tensors at them alive.
-    def replay(noise: Tensor, _owners: tuple[Any, ...] = (model, loop)) -> Tensor:
+    def replay(noise: Tensor, _owners: tuple[Any, ...] = (model, options)) -> Tensor:
         if noise.shape != static_noise.shape:
             raise ValueError(f"the graph was captured for shape {tuple(static_noise.shape)}, not {tuple(noise.shape)}")
         static_noise.copy_(noise.detach())

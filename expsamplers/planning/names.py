@@ -3,7 +3,7 @@
 import difflib
 import re
 
-from expsamplers.grids import GRIDS
+from expsamplers.core.grids import GRIDS
 from expsamplers.methods import METHODS
 
 _METHOD_ALIASES = {

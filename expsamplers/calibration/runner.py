@@ -1,0 +1,63 @@
+"""How a calibration makes runs of a model, and how that is done for a bare one."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from expsamplers.core.schedules import Schedule
+from expsamplers.planning.request import Request
+from expsamplers.runtime import loop
+from expsamplers.runtime.engine import Engine
+from expsamplers.runtime.guidance import Model
+from expsamplers.runtime.thresholding import Threshold
+from expsamplers.runtime.trial import Trial
+
+Arguments = Mapping[str, Any]
+"""The keyword arguments of one call of a pipeline, or of a bare model."""
+
+_RESERVED = ("timesteps", "sigmas", "latents")
+
+
+def check_calls(calls: object) -> None:
+    """Refuse calls that are not keyword arguments, or that fix what each run must choose."""
+    if not isinstance(calls, list | tuple) or not calls or not all(isinstance(call, Mapping) for call in calls):
+        raise ValueError("calls must be a list of one or more dicts, each the keyword arguments of one pipeline call")
+    if taken := [name for name in _RESERVED for call in calls if name in call]:
+        raise ValueError(f"calls must not set {taken[0]!r}: each run chooses its own levels and noise")
+
+
+class Runner(Protocol):
+    """A model that can be run from seeded noise."""
+
+    @property
+    def schedule(self) -> Schedule: ...
+
+    @property
+    def time_format(self) -> str: ...
+
+    def run(self, arguments: Arguments, seed: int, trial: Trial) -> None:
+        """Make one whole run. The same arguments and seed give the same noise."""
+
+
+@dataclass(frozen=True)
+class ModelRunner:
+    """A run is `sample()` on noise with the shape, dtype and device of `like`."""
+
+    model: Model
+    like: Tensor
+    schedule: Schedule
+    prediction: str
+    threshold: Threshold | None
+    time_format: str
+
+    def run(self, arguments: Arguments, seed: int, trial: Trial) -> None:
+        plan = trial.choose(Request(self.schedule, trial.steps, time_format=self.time_format))
+        engine = Engine(plan, self.schedule, self.prediction, self.threshold, trial.observer, trial.rows)
+        noise = torch.randn(self.like.shape, generator=torch.Generator().manual_seed(seed)).to(self.like)
+        model = functools.partial(self.model, **arguments) if arguments else self.model
+        with torch.no_grad():
+            loop.run(engine, model, noise * self.schedule.noise_scale(plan.levels[0]), self.time_format == "int64")

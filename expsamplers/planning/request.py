@@ -1,0 +1,68 @@
+"""The request: all that a caller can say about one run, whatever words they said it in."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from expsamplers.core import grids
+from expsamplers.core.schedules import Level, Schedule
+
+
+@dataclass(frozen=True)
+class Request:
+    """With a `Solver`, this decides a plan. Levels are given as the schedule's times.
+
+    Attributes:
+        steps: The number of model calls.
+        first: The level of the first call. None is the top of the grid.
+        last: The level of the result. None is σ = 0.
+        times: The level of every call, if the caller dictates them.
+        times_are_default: Whether `times` is only a pipeline's habit, which a grid or a calibration may replace.
+        guidance: The scale of classifier-free guidance, where 1 is none. None if it is not known.
+        shape: The shape of one sample, if it is known.
+        time_format: What the model's times are rounded to; see `grids.snap`.
+    """
+
+    schedule: Schedule
+    steps: int
+    first: float | None = None
+    last: float | None = None
+    times: tuple[float, ...] | None = None
+    times_are_default: bool = False
+    guidance: float | None = None
+    shape: tuple[int, ...] | None = None
+    time_format: str = "float32"
+
+    @classmethod
+    def read(
+        cls,
+        schedule: Schedule,
+        steps: int | None,
+        timesteps: Sequence[float] | None = None,
+        sigmas: Sequence[float] | None = None,
+        denoise_final: bool = True,
+    ) -> "Request":
+        """Check and translate the words that `sample()` and diffusers share."""
+        if timesteps is not None and sigmas is not None:
+            raise ValueError("pass timesteps or sigmas, not both")
+        if timesteps is not None:
+            times, last = grids.times_from_timesteps(schedule, timesteps), None
+        elif sigmas is not None:
+            times, last = grids.times_from_sigmas(schedule, sigmas)
+        else:
+            return cls(schedule, grids.check_steps(steps), last=None if denoise_final else schedule.t_lowest)
+        if steps not in (None, len(times)):
+            raise ValueError(f"{steps} steps were asked for, but the levels given make {len(times)} model calls")
+        if last is None and not denoise_final:
+            last = min(schedule.t_lowest, float(times[-1]))
+        return cls(schedule, len(times), last=last, times=tuple(times.tolist()))
+
+    def on(self, levels: Sequence[Level]) -> "Request":
+        """The same request, dictated to call the model at each of `levels` but the last, and to end there."""
+        times = tuple(level.t for level in levels[:-1])
+        last = levels[-1].t if levels[-1].sigma else None
+        return replace(self, steps=len(times), first=None, last=last, times=times, times_are_default=False)
+
+    def levels(self, times: grids.Array) -> list[Level]:
+        """A plan's levels: `times`, rounded as the model will see them, then σ = 0 if the run ends there."""
+        levels = self.schedule.levels(grids.snap(self.schedule, times, self.time_format))
+        return [*levels, self.schedule.clean] if self.last is None else levels

@@ -1,0 +1,150 @@
+"""The engine: it applies a plan's rows to tensors. It keeps nothing of a run, whose state is a `RunState`."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from expsamplers.core.plan import Plan, Row
+from expsamplers.core.schedules import DATA, Form, Schedule
+from expsamplers.runtime.history import Chain, Stack, blend
+from expsamplers.runtime.thresholding import Threshold
+
+Observer = Callable[[int, Tensor, Tensor, Tensor], None]
+"""Is shown each call's index, its state, the predicted x0, and the new state."""
+
+RowSource = Callable[[int, Tensor, Tensor], Row]
+"""Is shown each call's index, its state and the predicted x0, and gives a row in place of the plan's."""
+
+
+class RunState(NamedTuple):
+    """Where a run stands. It is plain data that no step changes, so it can be copied, pickled and resumed."""
+
+    call: int = 0
+    shape: tuple[int, ...] = ()
+    history: Chain | Stack = Chain()
+    rounding: Tensor | None = None  # what half precision dropped from the latest sample
+
+
+class Prediction(NamedTuple):
+    """A predicted x0, short of one multiplication: few callers want it, and it costs a pass over memory."""
+
+    unscaled: Tensor
+    scale: float
+
+    def x0(self) -> Tensor:
+        return self.unscaled * self.scale
+
+
+class _Blend(NamedTuple):
+    """u·x + v·output, as `scale`·(x + `weight`·output). The bracket is one operation, and the scale can wait."""
+
+    weight: float | None
+    scale: float
+
+    @classmethod
+    def of(cls, u: float, v: float) -> "_Blend":
+        return cls(v / u, u) if u else cls(None, v)
+
+
+class Engine:
+    """It sums in float32 or better, and never reads a value from the device.
+
+    It neither changes nor relies on a tensor that the caller can reach, so callers may edit theirs in place.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        schedule: Schedule,
+        prediction: str,
+        threshold: Threshold | None = None,
+        observer: Observer | None = None,
+        rows: RowSource | None = None,
+    ) -> None:
+        schedule.check_prediction(prediction, plan.levels[0])
+        self.plan, self._threshold, self._observer, self._rows = plan, threshold, observer, rows
+        self.output_forms: list[Form] = [schedule.output_form(prediction, level) for level in plan.levels[:-1]]
+        calls = list(zip(self.output_forms, plan.levels, plan.rows, strict=False))
+        self._to_x0 = [_Blend.of(*form.convert(DATA, level)) for form, level, _ in calls]
+        self._to_stored = [
+            _Blend.of(*(DATA if threshold else form).convert(row.form, level)) for form, level, row in calls
+        ]
+        self._weights = [self._weights_of(call, row) for call, row in enumerate(plan.rows)]
+        self._constants: dict[tuple[torch.device, torch.dtype], tuple[Tensor, ...]] = {}
+
+    def _weights_of(self, call: int, row: Row) -> tuple[float, ...]:
+        return tuple(b * self._to_stored[call - age].scale for age, b in enumerate(row.b))
+
+    def upload(self, device: torch.device, dtype: torch.dtype = torch.float32) -> tuple[Tensor, ...]:
+        """Each row's weights, oldest first, and then a 1, on the device. Call it early, so that no step copies."""
+        if (device, dtype) not in self._constants:
+            rows = [*(weights[::-1] for weights in self._weights), (1.0,)]
+            with torch.inference_mode(False):
+                table = _on_device([weight for row in rows for weight in row], device, dtype)
+                self._constants[device, dtype] = table.split([len(row) for row in rows])
+        return self._constants[device, dtype]
+
+    def step(
+        self, state: RunState, x: Tensor, output: Tensor, draw_noise: Callable[[Tensor], Tensor] = torch.randn_like
+    ) -> tuple[Tensor, Prediction, RunState]:
+        """Apply the next row to the sample `x`, given the model's output for it."""
+        call, shape, history, rounding = state
+        shape = shape if call else _checked_shape(x)
+        if not x.shape == output.shape == shape:
+            raise ValueError(
+                f"shapes must agree: the sample is {tuple(x.shape)}, the model output {tuple(output.shape)}, "
+                f"and this run began with {shape}"
+            )
+        # Giving back what was rounded off keeps half precision's error from growing with the steps.
+        is_half = x.dtype.itemsize < 4
+        wide = x if not is_half else x.float() if rounding is None else x + rounding
+        row, weights, stored = self.plan.rows[call], self._weights[call], self._to_stored[call]
+
+        prediction = None
+        if self._threshold or self._rows or row.form != DATA:
+            weight, scale = self._to_x0[call]
+            prediction = Prediction(blend(wide, output, weight), scale)
+            if self._threshold:
+                output = self._threshold(prediction.x0())
+                prediction = Prediction(output, 1.0)
+            if self._rows:
+                row = self._rows(call, x, prediction.x0())
+                weights = self._weights_of(call, row)
+
+        depth, constants = self.plan.depth, self.upload(wide.device, wide.dtype)
+        if (output.requires_grad or wide.requires_grad) and torch.is_grad_enabled():
+            history = history.unstacked() if isinstance(history, Stack) else history
+        elif call == 0 and not self._rows and Stack.suits(wide, depth):
+            history = Stack.empty(wide, min(len(self._weights), 3 * depth))
+        if isinstance(history, Stack):
+            newest, total, history = history.advance(wide, output, stored.weight, row.a, constants[call], depth)
+        else:
+            newest, total, history = history.advance(wide, output, stored.weight, row.a, weights, depth, constants[-1])
+        prediction = prediction or Prediction(newest, stored.scale)
+        if row.c:
+            total.add_(draw_noise(wide), alpha=row.c)
+
+        result = total.to(x.dtype) if is_half else total
+        if call + 1 < len(self._weights):
+            state = RunState(call + 1, shape, history, total.sub_(result) if is_half else None)
+        else:
+            state = RunState(call + 1, shape)
+            if self._threshold and any(row.b[1:]) and self.plan.levels[-1].sigma == 0:
+                result = self._threshold(result)  # a blend of clamped predictions can overshoot the clamp
+        if self._observer:
+            self._observer(call, x, prediction.x0(), result)
+        return result, prediction, state
+
+
+def _on_device(values: list[float], device: torch.device, dtype: torch.dtype) -> Tensor:
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():  # a graph can record no copy from the host
+        return torch.stack([torch.full((), value, dtype=dtype, device=device) for value in values])
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
+def _checked_shape(x: Tensor) -> tuple[int, ...]:
+    if not x.is_floating_point():
+        raise TypeError(f"the sample must be a floating-point tensor, not {x.dtype}")
+    return tuple(x.shape)
