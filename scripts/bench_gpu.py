@@ -1,10 +1,8 @@
-"""Steps, whole loops, graph replay and overheads on a CUDA device, with random weights and no download.
+"""Whole loops and graph replay on a CUDA device, with random weights and no download.
 
 Without CUDA it runs on the CPU at reduced size, and leaves out graph replay and peak memory.
 """
 
-import subprocess
-import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -12,48 +10,11 @@ from typing import Any
 import click
 import diffusers
 import torch
-from tabulate import tabulate
-from timing import SD, medians, step_timer, timed
+from timing import CUDA, DEVICE, SD, medians, show, timed
 
 import expsamplers as es
 
-CUDA = torch.cuda.is_available()
-DEVICE = torch.device("cuda" if CUDA else "cpu")
 DTYPE = torch.float16 if CUDA else torch.float32
-LATENTS = {"SD": (1, 4, 64, 64), "SDXL": (1, 4, 128, 128), "FLUX": (1, 4096, 64), "video": (1, 16, 21, 60, 104)}
-
-
-def show(title: str, headers: list[str], rows: list[list[Any]]) -> None:
-    print(f"\n{title}\n\n{tabulate(rows, headers, 'github', disable_numparse=True)}", flush=True)
-
-
-def peak_bandwidth() -> float:
-    """Bytes a second, read and written, of a copy too large for any cache."""
-    source = torch.ones(1 << 26, device=DEVICE)
-    return 2 * source.nbytes / medians({"copy": timed(partial(torch.empty_like(source).copy_, source))}, 10)["copy"]
-
-
-def steps() -> None:
-    schedulers = {
-        "ours": es.ExpScheduler(**SD, method="dpmpp_2m"),
-        "DPM++ 2M": diffusers.DPMSolverMultistepScheduler(**SD),
-        "UniPC": diffusers.UniPCMultistepScheduler(**SD),
-    }
-    rows, bandwidth = [], peak_bandwidth()
-    for name, shape in LATENTS.items():
-        for dtype in (torch.float16, torch.bfloat16):
-            latents = torch.randn(shape, device=DEVICE, dtype=dtype)
-            seconds = medians({key: step_timer(each, latents) for key, each in schedulers.items()}, 30 if CUDA else 7)
-            # At the least: read the state and the output, write the state, and read and write float32 history.
-            floor = latents.numel() * (3 * latents.element_size() + 8) / bandwidth
-            ratios = (
-                seconds["DPM++ 2M"] / seconds["ours"],
-                seconds["UniPC"] / seconds["ours"],
-                seconds["ours"] / floor,
-            )
-            rows.append([name, dtype, f"{seconds['ours'] * 1e6:,.0f}", *(f"{ratio:.1f}×" for ratio in ratios)])
-    headers = ["Latent", "dtype", "dpmpp_2m, µs", "Faster than DPM++ 2M", "Faster than UniPC", "Over the floor"]
-    show(f"One step (floor: {bandwidth / 1e9:,.0f} GB/s)", headers, rows)
 
 
 def text_unet(name: str) -> tuple[Any, torch.Tensor, dict[str, Any]]:
@@ -157,52 +118,10 @@ def graph_replay() -> None:
     show("10 calls of the CIFAR-size UNet at batch 1", ["Loop", "ms", "Faster"], rows)
 
 
-def overheads() -> None:
-    """Ours beside the nearest stock equivalent, where there is one."""
-    stock = diffusers.DPMSolverMultistepScheduler(**SD, use_karras_sigmas=True, thresholding=True, sample_max_value=2)
-    ours = es.ExpScheduler(**SD)
-
-    def python(program: str) -> Callable[[], Any]:
-        return partial(subprocess.run, [sys.executable, "-c", program], check=True)
-
-    pairs: dict[str, tuple[Callable[[], Any], ...]] = {
-        "import the package": (python("import expsamplers"), python("import diffusers")),
-        "import the scheduler": (
-            python("from expsamplers import ExpScheduler"),
-            python("from diffusers import DPMSolverMultistepScheduler"),
-        ),
-        "from_config": (partial(es.ExpScheduler.from_config, stock.config), partial(stock.from_config, stock.config)),
-    }
-    for count in (10, 1000):
-        pairs[f"a new scheduler's set_timesteps({count})"] = tuple(
-            lambda each=each, count=count: each.from_config(each.config).set_timesteps(count) for each in (ours, stock)
-        )
-        pairs[f"set_timesteps({count}) again"] = partial(ours.set_timesteps, count), partial(stock.set_timesteps, count)
-    for name in ("SD", "video"):
-        x, label = torch.randn(LATENTS[name], device=DEVICE), torch.zeros(1, device=DEVICE)
-        pairs[f"thresholding, {name}"] = partial(es.DynamicThreshold(), x), partial(stock._threshold_sample, x)
-        pairs[f"guidance, {name}"] = (partial(es.Guidance(lambda x, t, c: x, label, label, 7.5), x, label),)
-        options = {"schedule": ours.schedule, "prediction": "x0"}
-        pairs[f"sample(), 10 calls, {name}"] = (partial(es.sample, lambda x, t: x, x, steps=10, **options),)
-        calibrate = partial(es.calibrate, lambda x, t: x.tanh(), 10, like=x, progress=False, **options)
-        pairs[f"calibrate, 10 calls, {name}"] = (calibrate,)
-        fitted = es.ExpScheduler(**SD, prediction_type="sample", calibration=calibrate())
-        plain = diffusers.DPMSolverMultistepScheduler(**SD)
-        pairs[f"10 calibrated steps, {name}"] = step_timer(fitted, x, 10), step_timer(plain, x, 10)
-    rows = []
-    for name, actions in pairs.items():
-        rounds = 2 if name.startswith(("import", "calibrate")) else 15
-        seconds = medians({str(index): timed(action) for index, action in enumerate(actions)}, rounds)
-        rows.append([name, *(f"{value * 1e3:,.2f}" for value in seconds.values())])
-    show("Overheads, with a model that costs nothing", ["", "Ours, ms", "Stock, ms"], rows)
-
-
 PARTS = {
-    "steps": steps,
     "eager": partial(loops, compiled=False),
     "compiled": partial(loops, compiled=True),
     "graph": graph_replay,
-    "overheads": overheads,
 }
 
 

@@ -1,38 +1,59 @@
-"""The cost of one scheduler step on the CPU, beside stock DPM++ 2M and UniPC in the same run."""
+"""The cost of one scheduler step, beside stock DPM++ 2M and UniPC in the same run, on a CUDA device if there is one."""
 
+import warnings
+from collections.abc import Callable
+
+import click
 import diffusers
 import torch
-from tabulate import tabulate
-from timing import SD, medians, step_timer
+from timing import DEVICE, LATENTS, SD, medians, show, step_timer, timed
 
 import expsamplers as es
 
-SHAPES = ((1, 4, 64, 64), (8, 4, 128, 128), (1, 16, 21, 60, 104))
-PAIRS = (("dpmpp_2m", "DPM++ 2M"), ("default", "DPM++ 2M"), ("unipc_2", "UniPC-2"))
+STOCK_RIVAL = {"dpmpp_2m": "DPM++ 2M", "default": "DPM++ 2M", "calibrated": "DPM++ 2M", "unipc_2": "UniPC-2"}
+CALIBRATED_STEPS = 10
 
 
-def main() -> None:
+def calibration() -> es.Calibration:
+    """Only the length of its rows matters here."""
+    schedule = es.ExpScheduler(**SD).schedule
+    model = es.toys.Gaussian(schedule)
+    return es.calibrate(model, CALIBRATED_STEPS, schedule=schedule, like=torch.zeros(8, 64), progress=False)
+
+
+def memory_floor(latents: torch.Tensor) -> Callable[[], float]:
+    """Times four copies: the least traffic of the default's step, which reads six tensors and writes two."""
+    tensors = [latents.float().clone() for _ in range(8)]
+    return timed(lambda: [tensors[index].copy_(tensors[index + 4]) for index in range(4)])
+
+
+@click.command(help=__doc__)
+@click.option("--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), default="float32")
+@torch.no_grad()
+def main(dtype: str) -> None:
+    warnings.filterwarnings("ignore", "the calibration was fitted")
     schedulers = {
         "DPM++ 2M": diffusers.DPMSolverMultistepScheduler(**SD),
         "UniPC-2": diffusers.UniPCMultistepScheduler(**SD),
         "dpmpp_2m": es.ExpScheduler(**SD, method="dpmpp_2m"),
         "unipc_2": es.ExpScheduler(**SD, method="unipc_2"),
         "default": es.ExpScheduler(**SD),
+        "calibrated": es.ExpScheduler(**SD, calibration=calibration()),
     }
     rows = []
-    for shape in SHAPES:
-        latents = torch.randn(shape)
-        timers = {name: step_timer(scheduler, latents) for name, scheduler in schedulers.items()}
-        seconds = medians(timers, rounds=200 if latents.numel() < 1e5 else 15)
-        for ours, stock in PAIRS:
-            times = (f"{seconds[name] * 1e6:,.1f}" for name in (ours, stock))
-            rows.append(["×".join(map(str, shape)), ours, stock, *times, f"{seconds[stock] / seconds[ours]:.1f}×"])
-    print(f"float32, {torch.get_num_threads()} threads, torch {torch.__version__}, diffusers {diffusers.__version__}")
-    print(
-        tabulate(rows, ["Latent", "Ours", "Stock", "Ours, µs", "Stock, µs", "Faster"], "github", disable_numparse=True)
-    )
+    for shape in LATENTS.values():
+        latents = torch.randn(shape, device=DEVICE, dtype=getattr(torch, dtype))
+        timers = {
+            name: step_timer(scheduler, latents, CALIBRATED_STEPS if name == "calibrated" else 20)
+            for name, scheduler in schedulers.items()
+        }
+        seconds = medians(timers | {"floor": memory_floor(latents)}, rounds=200 if latents.numel() < 1e5 else 25)
+        cells = {name: f"{value * 1e6:,.0f} µs" for name, value in seconds.items()}
+        cells |= {ours: f"{cells[ours]}, {seconds[stock] / seconds[ours]:.1f}×" for ours, stock in STOCK_RIVAL.items()}
+        rows.append(["×".join(map(str, shape)), *cells.values()])
+    setting = f"{dtype} on {DEVICE}, torch {torch.__version__}, diffusers {diffusers.__version__}"
+    show(setting, ["Latent", *schedulers, "Four copies"], rows)
 
 
 if __name__ == "__main__":
-    with torch.no_grad():
-        main()
+    main()

@@ -1,6 +1,7 @@
 """The small guided network from train_small.py, presented as an ε pipeline and as a flow pipeline."""
 
 import math
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -67,10 +68,14 @@ class SmallPipeline(DiffusionPipeline):
         return ImagePipelineOutput(x)
 
 
+SCHEDULERS = {
+    "epsilon": partial(DPMSolverMultistepScheduler, beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear"),
+    "linear": DPMSolverMultistepScheduler,
+    "flow": partial(FlowMatchEulerDiscreteScheduler, shift=3.0),
+}
+
+
 def load(kind: str, weights: Path = WEIGHTS) -> SmallPipeline:
-    """The `epsilon` kind has Stable Diffusion's betas, and the `flow` kind a shift of 3."""
+    """An ε model on Stable Diffusion's betas or on linear ones, or a flow with a shift of 3."""
     unet = UNet2DModel.from_pretrained(weights).float().to(memory_format=torch.channels_last)
-    if kind == "flow":
-        return SmallPipeline(unet, FlowMatchEulerDiscreteScheduler(shift=3.0))
-    betas = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
-    return SmallPipeline(unet, DPMSolverMultistepScheduler(**betas))
+    return SmallPipeline(unet, SCHEDULERS[kind]())

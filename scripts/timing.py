@@ -1,5 +1,7 @@
 """Timing that the benchmarks share."""
 
+import ctypes
+import platform
 import statistics
 import time
 import warnings
@@ -7,14 +9,27 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from tabulate import tabulate
 
 SD = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
+LATENTS = {"SD": (1, 4, 64, 64), "8 × SDXL": (8, 4, 128, 128), "video": (1, 16, 21, 60, 104)}
+CUDA = torch.cuda.is_available()
+DEVICE = torch.device("cuda" if CUDA else "cpu")
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
+# Keep freed blocks mapped. Otherwise page faults, which depend on what was allocated before, swamp a step's time.
+if platform.libc_ver()[0] == "glibc":
+    ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0)
+    ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 warnings.filterwarnings("ignore", category=DeprecationWarning, module="diffusers")
 
 
+def show(title: str, headers: list[str], rows: list[list[Any]]) -> None:
+    print(f"\n{title}\n\n{tabulate(rows, headers, 'github', disable_numparse=True)}", flush=True)
+
+
 def clock() -> float:
-    if torch.cuda.is_available():
+    if CUDA:
         torch.cuda.synchronize()
     return time.perf_counter()
 

@@ -5,6 +5,7 @@ import sys
 from unittest import mock
 
 import pytest
+import small_model
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -68,6 +69,24 @@ def toy_calibration():
     """For 8 steps on Stable Diffusion's betas, and samples of shape 3×4×4."""
     schedule = es.ExpScheduler(**SD).schedule
     return es.calibrate(mixture(schedule), steps=[8], schedule=schedule, like=noise(20, 3, 4, 4), progress=False)
+
+
+def small_run(kind, guidance, steps, **options):
+    """Ten images of the small trained network, on a seed that nothing is tuned on."""
+    pipe = small_model.load(kind)
+    pipe.scheduler = es.ExpScheduler.from_config(pipe.scheduler.config, **options)
+    return pipe(list(range(10)), guidance, steps, seeded(900), output_type="latent").images
+
+
+@functools.cache
+def _small_reference(kind, guidance):
+    return small_run(kind, guidance, 60, method="unipc_2", grid="logistic")
+
+
+def small_error(kind, guidance, steps, **options):
+    """The geometric mean over the images, so that one which branches off cannot decide."""
+    distances = small_run(kind, guidance, steps, **options) - _small_reference(kind, guidance)
+    return distances.flatten(1).square().mean(1).log().mean().div(2).exp().item()
 
 
 def command(*arguments):

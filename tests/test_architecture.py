@@ -1,7 +1,9 @@
 """The direction of imports, and what importing costs."""
 
 import ast
+import importlib.metadata
 import inspect
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -11,21 +13,12 @@ import pytest
 import expsamplers as es
 
 PACKAGE = Path(es.__file__).parent
-PLANNING = [
-    "files",
-    "schedules",
-    "grids",
-    "quadrature",
-    "plan",
-    "methods",
-    "names",
-    "defaults",
-    "calibration_file",
-    "recipe",
-]
-TENSORS = ["thresholding", "noise", "engine", "guidance", "toys", "sampling", "cuda_graph", "driving", "pictures"]
-DIFFUSERS = ["scheduler", "calibration", "evaluation", "cli", "__main__", "__init__"]
-LAYERS = PLANNING + TENSORS + DIFFUSERS
+LAYERS = ["core", "methods", "planning", "runtime", "calibration", "toys", "kdiffusion", "scheduler", "evaluation"]
+LAYERS += ["api", "cli", "__main__", "__init__"]
+FIRST_TO_IMPORT = {"torch": "runtime", "diffusers": "scheduler", "matplotlib": "evaluation", "click": "cli"}
+MODULES = pytest.mark.parametrize(
+    "path", sorted(PACKAGE.rglob("*.py")), ids=lambda path: str(path.relative_to(PACKAGE))
+)
 
 
 def imported_names(path):
@@ -35,14 +28,47 @@ def imported_names(path):
             yield from ((prefix + alias.name).split(".") for alias in node.names)
 
 
-@pytest.mark.parametrize("path", sorted(PACKAGE.rglob("*.py")), ids=lambda path: str(path.relative_to(PACKAGE)))
+@MODULES
 def test_a_module_imports_only_earlier_layers(path):
-    layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+    layer = LAYERS.index(path.relative_to(PACKAGE).parts[0].removesuffix(".py"))
     for library, *rest in imported_names(path):
-        if library == "expsamplers":
-            assert LAYERS.index(rest[0]) <= LAYERS.index(layer)
-        assert library != "torch" or layer not in PLANNING
-        assert library != "diffusers" or layer in DIFFUSERS
+        needed = (
+            rest[0] if library == "expsamplers" and rest[0] != "__version__" else FIRST_TO_IMPORT.get(library, "core")
+        )
+        assert LAYERS.index(needed) <= layer
+
+
+@MODULES
+def test_a_module_leaves_the_private_names_of_the_others_alone(path):
+    def private_attributes(path, is_own):
+        nodes = [node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.Attribute)]
+        return {
+            node.attr
+            for node in nodes
+            if re.match("_[^_]", node.attr) and (ast.unparse(node.value) == "self") == is_own
+        }
+
+    assert [name for name in imported_names(path) if name[0] == "expsamplers" and re.match("_[^_]", name[-1])] == []
+    foreign = private_attributes(path, is_own=False) - private_attributes(path, is_own=True)
+    assert foreign <= {"_replace", "_asdict", "_progress_bar_config", "_getframe"}  # Python's and diffusers'
+
+
+def test_few_modules_lie_outside_a_folder():
+    assert len([path for path in PACKAGE.glob("*.py") if not path.stem.startswith("__")]) <= 4
+
+
+def test_a_bare_model_needs_no_diffusers():
+    program = """
+import sys, torch, expsamplers as es
+schedule = es.ContinuousVP()
+es.calibrate(es.toys.Gaussian(schedule), 2, images=2, schedule=schedule, like=torch.zeros(1, 4))
+assert "diffusers" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_the_version_is_the_installed_one():
+    assert es.__version__ == importlib.metadata.version("expsamplers")
 
 
 def test_import_and_help_load_nothing_heavy():

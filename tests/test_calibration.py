@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import small_model
 import torch
-from support import SD, Operations, denoise, mixture, noise, rms, toy_calibration
+from support import SD, Operations, denoise, mixture, noise, rms, small_error, toy_calibration
 from tiny_pipelines import BUILDERS, run
 
 import expsamplers as es
@@ -48,6 +48,13 @@ def test_a_real_network_gets_better_on_other_seeds_within_the_cost(kind):
 
     reference = result(50)
     assert rms(result(5, calibration=calibration) - reference) < 0.85 * rms(result(5) - reference)
+
+
+def test_a_guided_calibration_beats_the_default_on_unseen_seeds():
+    pipe = small_model.load("epsilon")
+    calls = [{"class_labels": [label], "guidance_scale": 7.5} for label in range(10)]
+    calibration = es.calibrate(pipe, steps=[5], calls=calls, progress=False)
+    assert small_error("epsilon", 7.5, 5, calibration=calibration) < 0.6 * small_error("epsilon", 7.5, 5)
 
 
 def test_the_same_fit_serves_sample_and_the_scheduler():

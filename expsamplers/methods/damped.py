@@ -90,7 +90,12 @@ class Damping:
 
 
 class DampedAdams(Multistep):
-    """A multistep method whose last step, to σ = 0, extrapolates too."""
+    """A multistep method on x0 whose mean over a step weighs each difference ∇ᵏ by a share θ_k:
+
+        m̄ = m_n + θ₁·∇¹ + θ₂·∇² + θ₃·∇³,    θ₁ = 1 / (1 + (h/h₁)^2.5)
+
+    Adams–Bashforth has every θ = 1. The last step, to σ = 0, extrapolates too.
+    """
 
     def is_singular(self, schedule: Schedule, level: Level) -> bool:
         return level.is_pure_noise

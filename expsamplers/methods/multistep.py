@@ -12,10 +12,12 @@ from expsamplers.methods.updates import Update, advance
 
 @dataclass(frozen=True, kw_only=True)
 class Multistep(Method):
-    """Adams–Bashforth on the last `nodes` predictions.
+    """Exponential Adams–Bashforth on the last k = `nodes` predictions, with the weights w of `average`:
 
-    With `corrector`, each new prediction first redoes the step that led to it (Adams–Moulton), at no
-    extra call. That adds one order.
+        x_{n+1} = a·x_n + g·Σ_{j<k} w_j·m_{n−j} + c·z
+
+    a, g and c are those of the first-order step (`updates.advance`). With `corrector`, each new prediction first
+    redoes the step that led to it, with m_n as one more node (Adams–Moulton). That adds an order, and no call.
     """
 
     nodes: int

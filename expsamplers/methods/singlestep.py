@@ -17,8 +17,12 @@ from expsamplers.methods.updates import Update, advance
 class RungeKutta(Method):
     """Exponential Runge–Kutta, with further calls at the fractions `stages` of each step in λ.
 
-    Each stage, and the result, averages the step's first prediction and its latest. The weights follow
-    from the levels, so a caller's grid is used as it is. Calls left over make one shorter step.
+    Each stage u_i, and the result, is a first-order step from x_n on a mean of the first prediction and the latest:
+
+        u_{i+1} = a_i·x_n + g_i·(w_i·m(u_i) + (1 − w_i)·m(x_n))
+
+    The weights follow from the levels, so a caller's grid is used as it is.
+    Calls left over make one shorter step.
     """
 
     stages: tuple[float, ...]
@@ -62,7 +66,10 @@ class RungeKutta(Method):
 
 @dataclass(frozen=True, kw_only=True)
 class EulerInTime(Method):
-    """Plain Euler on dx/dt = α′·x0 + σ′·ε, which ignores that the linear part has an exact solution."""
+    """Plain Euler, which ignores that the linear part has an exact solution.
+
+    x_{n+1} = x_n + (t_{n+1} − t_n)·(α′·x0 + σ′·ε)
+    """
 
     def is_singular(self, schedule: Schedule, level: Level) -> bool:
         return level.sigma == 0

@@ -1,14 +1,14 @@
 """The engine: it applies a plan's rows to tensors. It keeps nothing of a run, whose state is a `RunState`."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from expsamplers.core.plan import Plan, Row
 from expsamplers.core.schedules import DATA, Form, Schedule
-from expsamplers.runtime.history import Chain, Stack, blend
+from expsamplers.runtime.history import Stack, advance_chain, blend, reclaim
 from expsamplers.runtime.thresholding import Threshold
 
 Observer = Callable[[int, Tensor, Tensor, Tensor], None]
@@ -23,8 +23,18 @@ class RunState(NamedTuple):
 
     call: int = 0
     shape: tuple[int, ...] = ()
-    history: Chain | Stack = Chain()
-    rounding: Tensor | None = None  # what half precision dropped from the latest sample
+    history: tuple[Tensor, ...] | Stack = ()
+    rounding: tuple[Tensor, ...] = ()  # what half precision dropped from the latest sample
+
+
+MID_STEP = RunState(-1)
+"""What a run holds while a step is under way, or after one failed."""
+
+
+class Run(Protocol):
+    """Whatever holds a run's state. A step replaces it, and reuses the old one's memory if nobody kept a copy."""
+
+    state: RunState
 
 
 class Prediction(NamedTuple):
@@ -72,6 +82,7 @@ class Engine:
             _Blend.of(*(DATA if threshold else form).convert(row.form, level)) for form, level, row in calls
         ]
         self._weights = [self._weights_of(call, row) for call, row in enumerate(plan.rows)]
+        self._is_plain = [not (threshold or rows) and row.form == DATA for row in plan.rows]
         self._constants: dict[tuple[torch.device, torch.dtype], tuple[Tensor, ...]] = {}
 
     def _weights_of(self, call: int, row: Row) -> tuple[float, ...]:
@@ -87,25 +98,25 @@ class Engine:
         return self._constants[device, dtype]
 
     def step(
-        self, state: RunState, x: Tensor, output: Tensor, draw_noise: Callable[[Tensor], Tensor] = torch.randn_like
-    ) -> tuple[Tensor, Prediction, RunState]:
-        """Apply the next row to the sample `x`, given the model's output for it."""
-        call, shape, history, rounding = state
+        self, run: Run, x: Tensor, output: Tensor, draw_noise: Callable[[Tensor], Tensor] = torch.randn_like
+    ) -> tuple[Tensor, Prediction]:
+        """Apply the run's next row to the sample `x`, given the model's output for it."""
+        call, shape, history, dropped = run.state
         shape = shape if call else _checked_shape(x)
         if not x.shape == output.shape == shape:
             raise ValueError(
                 f"shapes must agree: the sample is {tuple(x.shape)}, the model output {tuple(output.shape)}, "
                 f"and this run began with {shape}"
             )
-        # Giving back what was rounded off keeps half precision's error from growing with the steps.
-        is_half = x.dtype.itemsize < 4
-        wide = x if not is_half else x.float() if rounding is None else x + rounding
-        row, weights, stored = self.plan.rows[call], self._weights[call], self._to_stored[call]
+        run.state = MID_STEP
+        tracks_gradients = (output.requires_grad or x.requires_grad) and torch.is_grad_enabled()
+        is_half, rounding, dropped = x.dtype.itemsize < 4, list(dropped), ()
+        wide = _widen(x, rounding, tracks_gradients) if is_half else x
 
+        row, weights, (weight, scale) = self.plan.rows[call], self._weights[call], self._to_stored[call]
         prediction = None
-        if self._threshold or self._rows or row.form != DATA:
-            weight, scale = self._to_x0[call]
-            prediction = Prediction(blend(wide, output, weight), scale)
+        if not self._is_plain[call]:
+            prediction = Prediction(blend(wide, output, self._to_x0[call].weight), self._to_x0[call].scale)
             if self._threshold:
                 output = self._threshold(prediction.x0())
                 prediction = Prediction(output, 1.0)
@@ -114,28 +125,37 @@ class Engine:
                 weights = self._weights_of(call, row)
 
         depth, constants = self.plan.depth, self.upload(wide.device, wide.dtype)
-        if (output.requires_grad or wide.requires_grad) and torch.is_grad_enabled():
-            history = history.unstacked() if isinstance(history, Stack) else history
-        elif call == 0 and not self._rows and Stack.suits(wide, depth):
+        if call == 0 and not self._rows and Stack.suits(wide, depth):
             history = Stack.empty(wide, min(len(self._weights), 3 * depth))
-        if isinstance(history, Stack):
-            newest, total, history = history.advance(wide, output, stored.weight, row.a, constants[call], depth)
+        if isinstance(history, Stack) and not tracks_gradients:
+            newest, total, history = history.advance(wide, output, weight, row.a, constants[call], depth)
         else:
-            newest, total, history = history.advance(wide, output, stored.weight, row.a, weights, depth, constants[-1])
-        prediction = prediction or Prediction(newest, stored.scale)
+            chain, history = list(history.tensors() if isinstance(history, Stack) else history), ()
+            one = None if tracks_gradients else constants[-1]
+            newest, total = advance_chain(chain, wide, output, weight, row.a, weights, depth, one)
+            history = tuple(chain)
+        prediction = prediction or Prediction(newest, scale)
         if row.c:
             total.add_(draw_noise(wide), alpha=row.c)
 
         result = total.to(x.dtype) if is_half else total
         if call + 1 < len(self._weights):
-            state = RunState(call + 1, shape, history, total.sub_(result) if is_half else None)
+            run.state = RunState(call + 1, shape, history, (total.sub_(result),) if is_half else ())
         else:
-            state = RunState(call + 1, shape)
+            run.state = RunState(call + 1, shape)
             if self._threshold and any(row.b[1:]) and self.plan.levels[-1].sigma == 0:
                 result = self._threshold(result)  # a blend of clamped predictions can overshoot the clamp
         if self._observer:
             self._observer(call, x, prediction.x0(), result)
-        return result, prediction, state
+        return result, prediction
+
+
+def _widen(x: Tensor, rounding: list[Tensor], tracks_gradients: bool) -> Tensor:
+    """Give back what was rounded off, so that half precision's error does not grow with the steps."""
+    if not rounding:
+        return x.float()
+    residual, is_free = reclaim(rounding)
+    return torch.add(x, residual, out=residual if is_free and not tracks_gradients else None)
 
 
 def _on_device(values: list[float], device: torch.device, dtype: torch.dtype) -> Tensor:

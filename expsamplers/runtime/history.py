@@ -1,16 +1,16 @@
 """The predictions that a run keeps, and the weighted sum over them, which is most of a step's cost.
 
-A history is a value. Adding a prediction gives a new history and leaves the old one as it was, so a run can be
-resumed from any copy of its state.
+A history is a value: nothing that a copy of it can reach is ever overwritten. It is either a tuple of tensors, newest
+first, which serves any layout and autograd, or a `Stack`.
 """
 
+import weakref
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-_STACKED_DEPTH = 4  # from here, one matrix-vector product beats a chain of additions...
-_CPU_CACHE = 1 << 17  # ...except on a CPU with more values than this, where the product runs on one core
+_CPU_CACHE = 1 << 17  # values; beyond it, a CPU's matrix-vector product is slower than its additions
 _LEAST_PIVOT = 2.0**-60  # stands in for a state's weight of zero, and changes no digit
 
 
@@ -21,28 +21,36 @@ def blend(x: Tensor, output: Tensor, weight: float | None, out: Tensor | None = 
     return output.to(x.dtype, copy=True) if out is None else out.copy_(output)
 
 
-class Chain(NamedTuple):
-    """Separate tensors, newest first, that are never written to. It serves any layout, and autograd."""
+def reclaim(tensors: list[Tensor]) -> tuple[Tensor, bool]:
+    """Take out the last tensor, and say whether it may be overwritten: whether nothing else refers to it."""
+    memory, reference = tensors[-1].detach(), weakref.ref(tensors.pop())
+    return memory, reference() is None
 
-    tensors: tuple[Tensor, ...] = ()
 
-    def advance(
-        self, x: Tensor, output: Tensor, weight: float | None, a: float, b: tuple[float, ...], depth: int, one: Tensor
-    ) -> tuple[Tensor, Tensor, "Chain"]:
-        """The new prediction, the sum a·x + Σ b_j·m_j, and the history that the next row needs."""
-        # `add` has one free coefficient, so the sum is formed divided by a. `addr` has two, and ends it.
-        pivot, total = a if abs(a) > _LEAST_PIVOT else _LEAST_PIVOT, None
-        for older, share in zip(self.tensors, b[1:], strict=False):
-            if share:
-                total = x.add(older, alpha=share / pivot) if total is None else total.add_(older, alpha=share / pivot)
-        newest = blend(x, output, weight)
-        if total is None:
-            total = x.add(newest, alpha=b[0] / pivot).mul_(pivot)
-        elif total.is_contiguous() and newest.is_contiguous():
-            total.view(1, -1).addr_(one, newest.view(-1), beta=pivot, alpha=b[0])
-        else:
-            total.add_(newest, alpha=b[0] / pivot).mul_(pivot)
-        return newest, total, Chain((newest, *self.tensors)[: depth - 1])
+def advance_chain(
+    history: list[Tensor],
+    x: Tensor,
+    output: Tensor,
+    weight: float | None,
+    a: float,
+    b: tuple[float, ...],
+    depth: int,
+    one: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    """The new prediction m_0, which joins `history`, and a·x + Σ b_j·m_j. Without `one`, autograd can follow."""
+    # `add` has one free coefficient, so the sum is formed divided by a.
+    pivot, total = a if abs(a) > _LEAST_PIVOT else _LEAST_PIVOT, None
+    for age in range(1, len(b)):
+        if share := b[age] / pivot:
+            total = x.add(history[age - 1], alpha=share) if total is None else total.add_(history[age - 1], alpha=share)
+    oldest, is_free = reclaim(history) if history and len(history) >= depth - 1 else (None, False)
+    history.insert(0, newest := blend(x, output, weight, out=oldest if is_free and one is not None else None))
+    if total is None:
+        return newest, x.add(newest, alpha=b[0] / pivot).mul_(pivot)
+    if one is not None and total.is_contiguous() and newest.is_contiguous():
+        total.view(1, -1).addr_(one, newest.view(-1), beta=pivot, alpha=b[0])  # two free coefficients: one pass less
+        return newest, total
+    return newest, total.add_(newest, alpha=b[0] / pivot).mul_(pivot)
 
 
 class Stack(NamedTuple):
@@ -61,22 +69,24 @@ class Stack(NamedTuple):
 
     @staticmethod
     def suits(x: Tensor, depth: int) -> bool:
-        return depth >= _STACKED_DEPTH and x.is_contiguous() and not (x.is_cpu and x.numel() > _CPU_CACHE)
+        """Whether the product beats a chain of additions. On a CPU, that takes long rows that fit in the cache."""
+        return x.is_contiguous() and (depth >= 6 and x.numel() <= _CPU_CACHE if x.is_cpu else depth >= 4)
 
     def advance(
         self, x: Tensor, output: Tensor, weight: float | None, a: float, b: Tensor, depth: int
     ) -> tuple[Tensor, Tensor, "Stack"]:
-        """As for a `Chain`, but `b` is on the device, oldest first."""
+        """The new prediction, the sum and the new stack. `b` is on the device, oldest first."""
         block, end, written = self
-        if end != written[0] or end == len(block):
+        if end != written[0] or end == block.shape[0]:
             kept = block[max(0, end + 1 - depth) : end]
             block, end, written = torch.empty_like(block), len(kept), [0]
             block[:end] = kept
         written[0] = stop = end + 1
         newest, size, count = blend(x, output, weight, out=block[end]), x.numel(), b.shape[0]
-        columns, total = block.as_strided((size, count), (1, size), (stop - count) * size), x.new_empty(size)
-        torch.addmv(x.reshape(-1), columns, b, beta=a, out=total)  # `out=` keeps autocast away
-        return newest, total.view_as(x), Stack(block, stop, written)
+        columns = block.as_strided((size, count), (1, size), (stop - count) * size)
+        total = x.clone(memory_format=torch.contiguous_format)
+        total.view(-1).addmv_(columns, b, beta=a)  # in place, which keeps autocast away
+        return newest, total, Stack(block, stop, written)
 
-    def unstacked(self) -> Chain:
-        return Chain(self.block[: self.end].flip(0).unbind())
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.block[: self.end].flip(0).unbind()

@@ -1,6 +1,7 @@
 """The sampling loop: one model call and one row, until the plan ends."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -41,7 +42,7 @@ def run(
     progress: bool = False,
 ) -> Tensor:
     """Take `x` from the plan's first level to its last."""
-    levels, state = engine.plan.levels, RunState()
+    levels, holder = engine.plan.levels, SimpleNamespace(state=RunState())
     dtype = torch.int64 if integer_timesteps else torch.promote_types(x.dtype, torch.float32)
     memory: dict[str, Tensor] = {}
     calls = range(len(levels) - 1)
@@ -55,8 +56,9 @@ def run(
             output = model(x, t)
         if not isinstance(output, Tensor):
             raise TypeError(f"the model must return a tensor, not a {type(output).__name__}")
-        x, prediction, state = engine.step(state, x, output, draw_noise)
+        x, prediction = engine.step(holder, x, output, draw_noise)
         if callback:
             edited = callback(Step(call, levels[call + 1], x, prediction.x0().to(x.dtype)))
             x = edited if isinstance(edited, Tensor) else x
+        del prediction  # so that the next step can reuse its memory
     return x

@@ -119,7 +119,7 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
         self.plan: Plan | None = None
         self._first_index: int | None = None
         self._engine: Engine | None = None
-        self._state = RunState()
+        self.state = RunState()
         self._timeline: Timeline | None = None
         self._streams: tuple[Tensor, ...] = ()
         times = np.linspace(self.schedule.t_max, self.schedule.t_min, self.config["num_train_timesteps"])
@@ -149,7 +149,7 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
     @property
     def step_index(self) -> int | None:
         """The position of the next model call, once the run has begun."""
-        return None if self._first_index is None or self._engine is None else self._first_index + self._state.call
+        return None if self._first_index is None or self._engine is None else self._first_index + self.state.call
 
     def set_timesteps(
         self,
@@ -177,7 +177,7 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
 
         self.schedule, self.plan, self.num_inference_steps = schedule, plan, len(plan.rows)
         self.begin_index = self._first_index = None
-        self._state, self._streams = RunState(), ()
+        self.state, self._streams = RunState(), ()
         self._engine = self._make_engine(plan)
         times, alphas, sigmas_ = np.array(plan.levels).T
         dtype = torch.int64 if self.config["integer_timesteps"] else torch.float32
@@ -233,7 +233,7 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
         if self._first_index is None:
             engine = self._begin(engine, timeline, timestep, sample, eta)
         assert self._first_index is not None
-        index = self._first_index + self._state.call
+        index = self._first_index + self.state.call
         if index >= len(timeline.values):
             raise RuntimeError(f"this run's {len(timeline.values)} steps are done. {_SHARED}")
         if timeline.contradicts(timestep, index):
@@ -243,7 +243,7 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
         if self._learns_variance and model_output.shape[1] == 2 * sample.shape[1]:
             model_output = model_output[:, : sample.shape[1]]
         noise = NoiseSource(self.config["seed"], generator, self._streams)
-        prev_sample, prediction, self._state = engine.step(self._state, sample, model_output, noise)
+        prev_sample, prediction = engine.step(self, sample, model_output, noise)
         self._streams = noise.streams
         if self.on_step:
             self.on_step(prev_sample)
@@ -256,9 +256,7 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
         first = timeline.locate(timestep) if self.begin_index is None else self.begin_index
         if (first or eta) and first < len(timeline.values):
             if self.trial:
-                raise ValueError(
-                    "calibration needs whole runs from pure noise: calls cannot use eta or a strength below 1"
-                )
+                raise ValueError("a calibration runs from pure noise: calls cannot use eta or a strength below 1")
             rest = choose_plan(self._request.on(engine.plan.levels[first:]), replace(self._solver, eta=eta))
             self._engine = engine = self._make_engine(rest)
         calibration = self._solver.calibration

@@ -1,0 +1,58 @@
+"""The cost of each interface with a model that costs nothing, on a CUDA device if there is one."""
+
+import subprocess
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import diffusers
+import torch
+from timing import DEVICE, LATENTS, SD, medians, show, step_timer, timed
+
+import expsamplers as es
+
+
+@torch.no_grad()
+def main() -> None:
+    """Ours beside the nearest stock equivalent, where there is one."""
+    stock = diffusers.DPMSolverMultistepScheduler(**SD, use_karras_sigmas=True, thresholding=True, sample_max_value=2)
+    ours = es.ExpScheduler(**SD)
+
+    def python(program: str) -> Callable[[], Any]:
+        return partial(subprocess.run, [sys.executable, "-c", program], check=True)
+
+    pairs: dict[str, tuple[Callable[[], Any], ...]] = {
+        "import the package": (python("import expsamplers"), python("import diffusers")),
+        "import the scheduler": (
+            python("from expsamplers import ExpScheduler"),
+            python("from diffusers import DPMSolverMultistepScheduler"),
+        ),
+        "from_config": (partial(es.ExpScheduler.from_config, stock.config), partial(stock.from_config, stock.config)),
+    }
+    for count in (10, 1000):
+        pairs[f"a new scheduler's set_timesteps({count})"] = tuple(
+            lambda each=each, count=count: each.from_config(each.config).set_timesteps(count) for each in (ours, stock)
+        )
+        pairs[f"set_timesteps({count}) again"] = partial(ours.set_timesteps, count), partial(stock.set_timesteps, count)
+    for name in ("SD", "video"):
+        x, label = torch.randn(LATENTS[name], device=DEVICE), torch.zeros(1, device=DEVICE)
+        pairs[f"thresholding, {name}"] = partial(es.DynamicThreshold(), x), partial(stock._threshold_sample, x)
+        pairs[f"guidance, {name}"] = (partial(es.Guidance(lambda x, t, c: x, label, label, 7.5), x, label),)
+        options = {"schedule": ours.schedule, "prediction": "x0"}
+        pairs[f"sample(), 10 calls, {name}"] = (partial(es.sample, lambda x, t: x, x, steps=10, **options),)
+        calibrate = partial(es.calibrate, lambda x, t: x.tanh(), 10, like=x, progress=False, **options)
+        pairs[f"calibrate, 10 calls, {name}"] = (calibrate,)
+        fitted = es.ExpScheduler(**SD, prediction_type="sample", calibration=calibrate())
+        plain = diffusers.DPMSolverMultistepScheduler(**SD)
+        pairs[f"10 calibrated steps, {name}"] = step_timer(fitted, x, 10), step_timer(plain, x, 10)
+    rows = []
+    for name, actions in pairs.items():
+        rounds = 2 if name.startswith(("import", "calibrate")) else 15
+        seconds = medians({str(index): timed(action) for index, action in enumerate(actions)}, rounds)
+        rows.append([name, *(f"{value * 1e3:,.2f}" for value in seconds.values())])
+    show("Overheads, with a model that costs nothing", ["", "Ours, ms", "Stock, ms"], rows)
+
+
+if __name__ == "__main__":
+    main()
