@@ -33,3 +33,4 @@ from .scheduler import SchedulerMixin as SchedulerMixin  # diffusers looks for i
 from .scheduler.output import StepOutput as StepOutput
 
 __version__: str
+from .scheduler.attaching import attach as attach

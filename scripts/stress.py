@@ -1,9 +1,9 @@
 """Sweep schedule × grid × method × steps × dtype against the closed form for Gaussian data, beside diffusers.
 
-Error is the RMS distance from the exact solution, over the data's deviation. For a stochastic method it is
-the error of the sample's mean and deviation. Exits with 1 if one of ours crashes, gives NaN, or is
-still off by 2% at 1,000 steps. An error that rose with the steps is listed too: errors of opposite sign can
-cancel at the smaller count.
+Error is the RMS distance from the exact solution, over the data's deviation. For a stochastic method it is the error
+of the sample's mean and deviation. Spread is the sample's deviation over the data's. Exits with 1 if one of ours
+crashes, gives NaN, is still off by 2% at 1,000 steps, or breaks a limit at 10, 20 or 30 steps, where people work.
+An error that rose with the steps is listed too: errors of opposite sign can cancel at the smaller count.
 """
 
 import itertools
@@ -12,7 +12,7 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
 import diffusers
@@ -31,7 +31,7 @@ CONFIGS: dict[str, dict[str, Any]] = {
     "flow": {"use_flow_sigmas": True, "flow_shift": 3.0, "prediction_type": "flow_prediction"},
     "edm": {"sigma_min": 0.002, "sigma_max": 80.0, "sigma_data": 0.5},
 }
-STEPS = (1, 2, 3, 10, 50, 1000)
+STEPS = (1, 2, 3, 10, 20, 30, 50, 1000)
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 STOCK_CLASSES = (
     "DDIM",
@@ -46,9 +46,16 @@ STOCK_GRIDS = {name: {"timestep_spacing": name} for name in ("linspace", "leadin
 }
 SAMPLES = 4096
 CONVERGED = 0.02
+SPREAD_LIMITS = {10: 1.5, 20: 1.25, 30: 1.2}
+ERROR_SLACK = 0.3  # at those counts, how far the error may exceed that of first order on the same grid
 
 
-def error(scheduler: Any, config: dict[str, Any], steps: int, dtype: torch.dtype, stochastic: bool = False) -> float:
+class Outcome(NamedTuple):
+    error: float
+    spread: float
+
+
+def run(scheduler: Any, config: dict[str, Any], steps: int, dtype: torch.dtype, stochastic: bool = False) -> Outcome:
     """One run of any scheduler. The state that the model first sees is exactly distributed for its level."""
     truth = es.ExpScheduler.from_config(config)
     model = es.toys.Gaussian(truth.schedule, truth.prediction)
@@ -57,15 +64,26 @@ def error(scheduler: Any, config: dict[str, Any], steps: int, dtype: torch.dtype
     timesteps = scheduler.timesteps
     start = truth.schedule.level(float(timesteps[0]))
     mean, std = model.marginal(start)
-    x = mean + std * torch.randn(1, 1, 64, SAMPLES // 64, generator=generator)
+    z = torch.randn(1, 1, 64, SAMPLES // 64, generator=generator)
+    x = mean + std * z / z.std()
     exact = model.solution(x, start, truth.schedule.clean)
     x = (x / scheduler.scale_model_input(torch.ones(1), timesteps[0])).to(dtype)
     for t in timesteps:
         output = model(scheduler.scale_model_input(x, t), t)
         x = scheduler.step(output, t, x, **({"generator": generator} if stochastic else {})).prev_sample.to(dtype)
+    spread = x.double().std().item() / model.std
     if stochastic:
-        return math.hypot(x.double().mean() - model.mean, x.double().std() - model.std) / model.std
-    return (x - exact).square().mean().sqrt().item() / model.std
+        return Outcome(math.hypot((x.double().mean() - model.mean) / model.std, spread - 1), spread)
+    return Outcome((x - exact).square().mean().sqrt().item() / model.std, spread)
+
+
+def blows_up(scheduler: Any, outcome: Outcome, config: dict[str, Any], steps: int, stochastic: bool) -> bool:
+    """Whether a run at a working count is spread too widely, or is far worse than first order on its grid."""
+    grid = scheduler.config.get("grid", "trailing")
+    plain = es.ExpScheduler.from_config(config, method="ddpm" if stochastic else "ddim", grid=grid)
+    first_order = run(plain, config, steps, torch.float32, stochastic)
+    sampling_noise = 3 / math.sqrt(2 * SAMPLES) if stochastic else 0.0
+    return outcome.spread > SPREAD_LIMITS[steps] + sampling_noise or outcome.error > first_order.error + ERROR_SLACK
 
 
 def floor(dtype: torch.dtype, stochastic: bool) -> float:
@@ -103,12 +121,15 @@ def sweep(settings: Callable[[dict[str, Any]], Iterator[Setting]], schedules: li
         for steps in STEPS:
             counts["runs"] += 1
             try:
-                errors[steps] = error(build(), CONFIGS[name], steps, dtype, stochastic)
+                outcome = run(scheduler := build(), CONFIGS[name], steps, dtype, stochastic)
+                errors[steps] = outcome.error
                 fault = None if math.isfinite(errors[steps]) else "not finite"
             except Exception:
                 fault = "crashed"
             if not fault and steps == STEPS[-1] and errors[steps] > max(CONVERGED, limit):
                 fault = "not converged"
+            if not fault and steps in SPREAD_LIMITS and blows_up(scheduler, outcome, CONFIGS[name], steps, stochastic):
+                fault = "blew up"
             # Up to 3 steps no method is in its asymptotic range, so progress is looked for from 10 on.
             if not fault and errors[steps] > max(errors.get({50: 10, 1000: 50}.get(steps), math.inf), limit):
                 fault = "rose"
@@ -127,10 +148,10 @@ def main(schedules: list[str]) -> None:
         warnings.simplefilter("ignore")
         diffusers.utils.logging.set_verbosity_error()
         stock, _ = sweep(stock_settings, schedules)
-    columns = ["runs", "crashed", "not finite", "not converged", "rose"]
+    columns = ["runs", "crashed", "not finite", "not converged", "blew up", "rose"]
     rows = [[name, *(counts[column] for column in columns)] for name, counts in (("ours", ours), ("diffusers", stock))]
     print(*faults, tabulate(rows, ["", *columns], "github"), sep="\n")
-    sys.exit(any(ours[fault] for fault in ("crashed", "not finite", "not converged")))
+    sys.exit(any(ours[fault] for fault in ("crashed", "not finite", "not converged", "blew up")))
 
 
 if __name__ == "__main__":

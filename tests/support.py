@@ -1,5 +1,6 @@
 """What several test files need."""
 
+import contextlib
 import functools
 import sys
 from unittest import mock
@@ -28,6 +29,20 @@ def seeded(*seeds):
 
 def rms(x):
     return x.double().square().mean().sqrt().item()
+
+
+@contextlib.contextmanager
+def watched(scheduler):
+    """Collects the timesteps that `step` is given."""
+    timesteps, step = [], scheduler.step
+
+    @functools.wraps(step)
+    def recording(output, timestep, *args, **keywords):
+        timesteps.append(float(timestep))
+        return step(output, timestep, *args, **keywords)
+
+    with mock.patch.object(scheduler, "step", recording):
+        yield timesteps
 
 
 def gaussian_for(scheduler):

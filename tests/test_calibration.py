@@ -148,13 +148,6 @@ def test_other_budgets_and_later_starts_use_analytic_rows():
     assert torch.equal(*results)
 
 
-def test_another_latent_shape_is_pointed_out():
-    scheduler = es.ExpScheduler(**SD, calibration=toy_calibration())
-    scheduler.set_timesteps(8)
-    with pytest.warns(UserWarning, match="fitted on latents of shape"):
-        scheduler.step(noise(), scheduler.timesteps[0], noise())
-
-
 def test_what_is_recorded_does_not_grow_with_the_latent():
     assert subset(noise(1, 16, 21, 60, 104)).nbytes == subset(noise(1, 4, 64, 64)).nbytes
 
@@ -165,7 +158,6 @@ def test_what_is_recorded_does_not_grow_with_the_latent():
         ("sd", {"steps": 51}, "at most 50"),
         ("sd", {"steps": 0}, "integer from 1"),
         ("sd", {"images": 1}, "at least 2"),
-        ("sd_img2img", {}, "from pure noise"),
     ],
 )
 def test_a_bad_request_names_its_cause(name, change, cause):

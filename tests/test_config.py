@@ -8,7 +8,7 @@ import torch
 from support import SD, denoise, gaussian_for, noise
 
 import expsamplers as es
-from expsamplers.scheduler.config import STOCK_CLASSES
+from expsamplers.scheduler.stock import STOCK_CLASSES
 
 
 def from_memory_and_disk(stock, folder):
@@ -80,13 +80,14 @@ def test_a_config_for_another_kind_of_model_is_refused(name):
         ({"method": "dpmpp_2n"}, ValueError, "nearest are dpmpp_2"),
         ({"grid": "karas"}, ValueError, "nearest are karras"),
         ({"method": "DPM++ 2M Karras", "grid": "beta"}, ValueError, "names the grid"),
-        ({"rescale_betas_zero_snr": True}, ValueError, "zero SNR"),
         ({"prediction_type": "noise"}, ValueError, "prediction_type"),
-        ({"beta_schedule": "laplace"}, ValueError, "unknown beta schedule"),
+        ({"beta_schedule": "quadratic"}, ValueError, "unknown beta schedule"),
         ({"trained_betas": [0.1, 2.0]}, ValueError, "between 0 and 1"),
         ({"seed": -1}, ValueError, "seed"),
         ({"denoise_final": "no"}, TypeError, "True or False"),
-        ({"calibration": "sd15.json"}, TypeError, "Calibration.load"),
+        ({"calibration": 5}, TypeError, "path of its file"),
+        ({"guidance": "high"}, ValueError, "finite number"),
+        ({"tuning": 9}, ValueError, "tuning"),
         ({"shift": 3.0}, ValueError, "no effect"),
     ],
 )
@@ -101,8 +102,8 @@ def test_a_bad_option_is_refused_at_construction(options, error, cause):
         ("DPM++ 2M Karras", "dpmpp_2m", "karras"),
         ("dpm++ 3m sde EXPONENTIAL", "dpmpp_3m_sde", "logsnr"),
         ("Euler a", "euler_ancestral", None),
-        ("euler", "ddim", None),
-        ("Euler SGM Uniform", "ddim", "trailing"),
+        ("euler", "euler", None),
+        ("Euler SGM Uniform", "euler", "trailing"),
         ("uni_pc", "unipc_3", None),
         ("DPM2 Karras", "dpm_2", "karras"),
         ("DPM++ 2S a", "dpmpp_2s_ancestral", None),
@@ -130,6 +131,6 @@ def test_every_option_survives_saving(tmp_path):
 
 
 def test_a_config_from_a_newer_release_is_refused():
-    config = json.loads(es.ExpScheduler().to_json_string()) | {"_expsamplers_version": 2}
+    config = json.loads(es.ExpScheduler().to_json_string()) | {"_expsamplers_version": 3}
     with pytest.raises(ValueError, match="upgrade"):
         es.ExpScheduler.from_config(config)

@@ -39,7 +39,7 @@ def test_any_count_gives_that_many_distinct_timesteps_from_high_noise(config, gr
 @given(configs, grids, methods, st.sampled_from([1, 2, 3, 4, 7, 10]), st.sampled_from(stress.DTYPES))
 def test_no_setting_crashes_or_gives_nan(config, grid, method, steps, dtype):
     scheduler = es.ExpScheduler.from_config(config, method=method, grid=grid, seed=0)
-    assert math.isfinite(stress.error(scheduler, config, steps, dtype))
+    assert math.isfinite(stress.run(scheduler, config, steps, dtype).error)
 
 
 @settings(max_examples=60)
@@ -47,7 +47,7 @@ def test_no_setting_crashes_or_gives_nan(config, grid, method, steps, dtype):
 def test_error_falls_with_steps(config, grid, method, dtype):
     scheduler = es.ExpScheduler.from_config(config, method=method, grid=grid)
     stochastic = method is not None and es.METHODS[method].stochastic
-    *coarse, fine = (stress.error(scheduler, config, steps, dtype, stochastic) for steps in (8, 10, 150))
+    *coarse, fine = (stress.run(scheduler, config, steps, dtype, stochastic).error for steps in (8, 10, 150))
     assert fine < max(*coarse, stress.floor(dtype, stochastic))
     assert fine < 0.15
 

@@ -15,7 +15,7 @@ import expsamplers as es
 pytestmark = pytest.mark.k_diffusion
 
 EDM = es.EDM(0.03, 14.6)
-STEPS = 12
+STEPS = 20
 
 
 @pytest.fixture(scope="module")

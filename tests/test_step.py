@@ -86,10 +86,10 @@ def test_mismatched_shapes_are_refused():
         scheduler.add_noise(noise(2, 4), noise(2, 5), 10)
 
 
-def test_eta_is_refused_where_it_would_be_ignored():
-    scheduler = ready(method="dpmpp_2m")
-    with pytest.raises(ValueError, match="eta"):
-        denoise(scheduler, wobble, noise(), eta=0.5)
+@pytest.mark.parametrize("method", [None, "Euler", "dpmpp_2m", "ddim"])
+def test_only_ddim_by_that_name_uses_eta(method):
+    plain, noisy = (denoise(ready(method=method), wobble, noise(), eta=eta) for eta in (0.0, 1.0))
+    assert torch.equal(plain, noisy) == (method != "ddim")
 
 
 @pytest.mark.parametrize("method", ["deis_3", "unipc_3", "dpm_2"])

@@ -388,3 +388,86 @@ def z_image():
     scheduler = df.FlowMatchEulerDiscreteScheduler(shift=3.0)
     pipe = df.ZImagePipeline(transformer=model, scheduler=scheduler, **_absent("vae", "text_encoder", "tokenizer"))
     return pipe, {"prompt_embeds": [torch.randn(5, WIDTH)], "guidance_scale": 0.0, "height": 64, "width": 64}
+
+
+# Pipelines with habits of their own, which the tests of every pipeline leave out
+
+UNUSUAL = {}
+
+
+def _unusual(make):
+    UNUSUAL[make.__name__] = _builder(make)
+    return BUILDERS.pop(make.__name__)
+
+
+@_unusual
+def panorama():
+    """Three overlapping views, each with its own snapshot of the scheduler's __dict__."""
+    parts = _sd_parts() | {"scheduler": df.DDIMScheduler(**SD_BETAS, clip_sample=False)}
+    pipe = df.StableDiffusionPanoramaPipeline(**parts)
+    pipe.get_views = functools.partial(pipe.get_views, window_size=8, stride=4)
+    pipe.vae_scale_factor = 8  # which get_views assumes
+    return pipe, {**_text(), "height": 64, "width": 128}
+
+
+@_unusual
+def self_attention_guidance():
+    """Indexes alphas_cumprod with each timestep."""
+    return df.StableDiffusionSAGPipeline(**_sd_parts()), _text()
+
+
+@_unusual
+def animatediff():
+    sizes = {"block_out_channels": (8, 16), "motion_layers_per_block": 1, "motion_norm_num_groups": 4}
+    parts = {name: part for name, part in _sd_parts().items() if "safety" not in name}
+    pipe = df.AnimateDiffPipeline(motion_adapter=df.MotionAdapter(**sizes, motion_num_attention_heads=2), **parts)
+    return pipe, {**_text(), "num_frames": 2, "height": 16, "width": 16}
+
+
+@_unusual
+def latent_upscale():
+    parts = {name: _sd_parts()[name] for name in ("unet", "vae", "text_encoder", "tokenizer")}
+    scheduler = df.EulerDiscreteScheduler(prediction_type="sample")
+    call = {**_text(pooled=True), "image": torch.randn(1, 4, 4, 4)}
+    return df.StableDiffusionLatentUpscalePipeline(scheduler=scheduler, **parts), call
+
+
+@_unusual
+def cogview4():
+    """Sends both timesteps and sigmas."""
+    sizes = {"text_embed_dim": WIDTH, "time_embed_dim": 8, "condition_dim": 4, "sample_size": 8}
+    model = df.CogView4Transformer2DModel(
+        in_channels=4, out_channels=4, num_layers=1, attention_head_dim=8, num_attention_heads=2, **sizes
+    )
+    scheduler = df.FlowMatchEulerDiscreteScheduler(
+        use_dynamic_shifting=True, time_shift_type="linear", base_shift=1.25, max_shift=0.75
+    )
+    pipe = df.CogView4Pipeline(
+        transformer=model, vae=_vae(), scheduler=scheduler, **_absent("tokenizer", "text_encoder")
+    )
+    return pipe, {**_text(), "height": 16, "width": 16}
+
+
+@_unusual
+def ltx_condition():
+    """Steps each token from its own timestep."""
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "cross_attention_dim": 16, "caption_channels": WIDTH}
+    model = df.LTXVideoTransformer3DModel(in_channels=4, out_channels=4, num_layers=1, **sizes)
+    scheduler = df.FlowMatchEulerDiscreteScheduler()
+    widths = (8,) * 4
+    vae = df.AutoencoderKLLTXVideo(
+        latent_channels=4,
+        block_out_channels=widths,
+        decoder_block_out_channels=widths,
+        layers_per_block=(1,) * 5,
+        decoder_layers_per_block=(1,) * 5,
+    )
+    pipe = df.LTXConditionPipeline(
+        transformer=model, scheduler=scheduler, **_absent("tokenizer", "text_encoder"), vae=vae
+    )
+    return pipe, {**_text(mask="prompt_attention_mask"), "height": 32, "width": 32, "num_frames": 1}
+
+
+def tested_classes():
+    names = {type(build()[0]).__name__ for build in (BUILDERS | UNUSUAL).values()}
+    return names - {"ModularPipeline"} | {"StableDiffusionXLModularPipeline"}

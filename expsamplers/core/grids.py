@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from numbers import Integral
 from types import MappingProxyType
 
@@ -85,12 +86,43 @@ def check_steps(steps: object) -> int:
     return int(steps)
 
 
-def closed_grid(grid: Grid, schedule: Schedule, steps: int) -> Array:
-    """The times of `steps` calls, followed by the schedule's lowest."""
-    times, lowest = grid(schedule, steps), schedule.t_lowest
-    if times[-1] - lowest < 1e-9 * (schedule.t_max - lowest):
-        times = grid(schedule, steps + 1)[:-1]
-    return np.append(times, lowest)
+def between(grid: Grid, schedule: Schedule, steps: int, first: float | None = None, last: float | None = None) -> Array:
+    """The times of `steps` calls from `first`, or the top, followed by `last` unless the run ends at σ = 0.
+
+    A part of a run is spaced like that part of the whole grid that has as many calls in it.
+    """
+    if first is None and last is None:
+        return grid(schedule, steps)
+    if first is None and last == schedule.t_lowest:
+        times = grid(schedule, steps)
+        if times[-1] - last < 1e-9 * (schedule.t_max - last):
+            times = grid(schedule, steps + 1)[:-1]
+        return np.append(times, last)
+
+    start = schedule.t_max if first is None else first
+    ends = [-level.angle for level in (schedule.level(start), schedule.clean if last is None else schedule.level(last))]
+    count = steps
+    for _ in range(6):
+        angles = [*(-level.angle for level in schedule.levels(grid(schedule, count))), 0.0]
+        positions = np.interp(ends, angles, range(count + 1))
+        count = min(math.ceil(count * steps / max(np.ptp(positions), 0.1) - 0.5), 20 * steps, MAX_STEPS)
+    inner = np.interp(np.linspace(positions[0], positions[1], steps + 1)[1:-1], range(len(angles)), angles)
+    times = np.array([start, *schedule.time(np.tan(-inner)), *([] if last is None else [last])])
+    if (np.diff(times) >= 0).any() or times[-1] < schedule.domain[0]:  # the part lies off the grid's ends
+        times = np.linspace(start, schedule.domain[0] if last is None else last, steps + 1)[: len(times)]
+    return times
+
+
+def checked(grid: Grid) -> Grid:
+    """A user's grid function, whose results are checked."""
+
+    def times(schedule: Schedule, count: int) -> Array:
+        result = times_from_timesteps(schedule, list(map(float, grid(schedule, count))))
+        if len(result) != count:
+            raise ValueError(f"the grid function gave {len(result)} times for {count} calls")
+        return result
+
+    return times
 
 
 def _descending(values: Sequence[float], name: str) -> Array:
@@ -139,24 +171,44 @@ def times_from_sigmas(schedule: Schedule, sigmas: Sequence[float]) -> tuple[Arra
     return (times, None) if ends_clean else (times[:-1], float(times[-1]))
 
 
-def snap(schedule: Schedule, times: Array, time_format: str) -> Array:
-    """Round times to int64, bfloat16, float32 or float64, so that the model is told the level that the solver uses.
+def _to_bfloat16(values: Array) -> Array:
+    bits = values.astype(np.float32).view(np.uint32)
+    return ((bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000).view(np.float32).astype(np.float64)
 
-    Times that differ still differ afterwards: those that collide move to neighbouring values.
+
+@cache
+def _bfloat16_times(time_format: str) -> Array:
+    """The times up to 1,000 that reach a bfloat16 network unchanged. Pipelines round t, and then t / 1000."""
+    values = (np.arange(0x3800, 0x447B, dtype=np.uint32) << 16).view(np.float32).astype(np.float64)
+    times = 1000 * values[values <= 1] if time_format == "bfloat16_fraction" else values
+    seen = 1000 * _to_bfloat16(_to_bfloat16(times) / 1000)
+    return times[times == (seen if time_format == "bfloat16_fraction" else _to_bfloat16(seen))]
+
+
+def snap(schedule: Schedule, times: Array, time_format: str) -> Array:
+    """Round times, so that the model is told the level that the solver uses.
+
+    The formats are int64, float32, float64, bfloat16, and bfloat16_fraction for a network that keeps t / 1000 in
+    bfloat16. Times that differ still differ afterwards: those that collide move to neighbouring values.
     """
     if time_format == "float64":
         return times
     distinct, positions = np.unique(times, return_inverse=True)
     bounded = np.concatenate([[min(schedule.t_min, distinct[0])], distinct, [schedule.t_max]])
-    # Number the format's values in order. A float's bits do that; bfloat16 is every 65,536th float32.
-    stride = {"int64": None, "bfloat16": 1 << 16, "float32": 1}[time_format]
-    if stride:
-        bounded = np.sign(bounded) * np.abs(bounded).astype(np.float32).view(np.int32) / stride
+    # Number the format's values in order. A float's bits do that.
+    if time_format == "float32":
+        bounded = np.sign(bounded) * np.abs(bounded).astype(np.float32).view(np.int32)
+    elif time_format != "int64":
+        table = _bfloat16_times(time_format) * (schedule.t_max / 1000)
+        bounded = np.interp(bounded, table, range(len(table)))
     low, *wanted, high = np.rint(bounded).astype(np.int64)
-    low = low if stride else max(low, math.floor(schedule.t_clean) + 1)
+    if time_format == "int64":
+        low = max(low, math.floor(schedule.t_clean) + 1)
+        high -= distinct[-1] < schedule.t_max and high - low >= len(wanted)  # a grid that avoids the top has its reason
     order, room = np.arange(len(wanted)), high - low + 1 - len(wanted)
     if room < 0:
         raise ValueError(f"{len(wanted)} levels do not fit on this schedule's {high - low + 1} integer timesteps")
     ranks = order + np.clip(np.maximum.accumulate(wanted - order), low, low + room)
-    values = np.sign(ranks) * (np.abs(ranks) * stride).astype(np.int32).view(np.float32) if stride else ranks
-    return values.astype(np.float64)[positions]
+    if time_format == "float32":
+        return (np.sign(ranks) * np.abs(ranks).astype(np.int32).view(np.float32)).astype(np.float64)[positions]
+    return (ranks if time_format == "int64" else table[ranks]).astype(np.float64)[positions]

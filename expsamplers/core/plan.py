@@ -22,10 +22,14 @@ class Row:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """Row i takes a state at `levels[i]`, where the model was called, to one at `levels[i + 1]`."""
+    """Row i takes a state at `levels[i]`, where the model was called, to one at `levels[i + 1]`.
+
+    `reason` says, in a sentence, what kind of plan this is and why it was chosen.
+    """
 
     levels: tuple[Level, ...]
     rows: tuple[Row, ...]
+    reason: str = ""
 
     def __post_init__(self) -> None:
         if not self.rows or len(self.levels) != len(self.rows) + 1:

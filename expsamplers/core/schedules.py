@@ -29,6 +29,16 @@ class Level(NamedTuple):
         return -math.log(self.ratio)
 
     @property
+    def angle(self) -> float:
+        """atan(σ/α), which is finite at both ends. States of unit length are smooth in it."""
+        return math.atan2(self.sigma, self.alpha)
+
+    @property
+    def norm(self) -> float:
+        """√(α² + σ²): the length of a state, if the data have unit variance."""
+        return math.hypot(self.alpha, self.sigma)
+
+    @property
     def is_pure_noise(self) -> bool:
         """Whether α is zero, or so small that dividing by it would leave no float32 digits."""
         return self.alpha < 1e-5 * self.sigma
@@ -167,6 +177,18 @@ class ContinuousVP(Schedule):
         return 2 * integral / (self.beta_min + root)
 
 
+def named_betas(name: str, start: float, end: float, length: int) -> Array:
+    match name:
+        case "linear":
+            return np.linspace(start, end, length)
+        case "scaled_linear":
+            return np.linspace(start**0.5, end**0.5, length) ** 2
+        case "cosine" | "squaredcos_cap_v2":
+            signal = np.cos((np.linspace(0, 1, length + 1) + 0.008) / 1.008 * np.pi / 2) ** 2
+            return np.minimum(1 - signal[1:] / signal[:-1], 0.999)
+    raise ValueError(f"unknown beta schedule {name!r}; use linear, scaled_linear, cosine or a list of betas")
+
+
 class DiscreteVP(Schedule):
     """A table of betas at t = 0, 1, … (Ho et al. 2020, arXiv:2006.11239), with log(σ/α) linear in between.
 
@@ -180,7 +202,7 @@ class DiscreteVP(Schedule):
     def __init__(self, betas: ArrayLike, zero_terminal_snr: bool = False, leading_offset: float = 0.0) -> None:
         betas = np.asarray(betas, dtype=np.float64)
         if betas.ndim != 1 or len(betas) < 2 or not ((betas > 0).all() and (betas[:-1] < 1).all() and betas[-1] <= 1):
-            raise ValueError("betas must be a list of two or more numbers between 0 and 1")
+            raise ValueError("betas must be a list of two or more numbers between 0 and 1, and none may be 0")
         alpha = np.sqrt(np.cumprod(1 - betas))
         if zero_terminal_snr:
             alpha = (alpha - alpha[-1]) * alpha[0] / (alpha[0] - alpha[-1])
@@ -201,19 +223,7 @@ class DiscreteVP(Schedule):
         leading_offset: float = 0.0,
     ) -> "DiscreteVP":
         """The `linear`, `scaled_linear` (Stable Diffusion) or `cosine` (arXiv:2102.09672) table."""
-        match name:
-            case "linear":
-                betas = np.linspace(beta_start, beta_end, length)
-            case "scaled_linear":
-                betas = np.linspace(beta_start**0.5, beta_end**0.5, length) ** 2
-            case "cosine" | "squaredcos_cap_v2":
-                signal = np.cos((np.linspace(0, 1, length + 1) + 0.008) / 1.008 * np.pi / 2) ** 2
-                betas = np.minimum(1 - signal[1:] / signal[:-1], 0.999)
-            case _:
-                raise ValueError(
-                    f"unknown beta schedule {name!r}; use linear, scaled_linear, cosine or a list of betas"
-                )
-        return cls(betas, zero_terminal_snr, leading_offset)
+        return cls(named_betas(name, beta_start, beta_end, length), zero_terminal_snr, leading_offset)
 
     def alpha_sigma(self, t: Array) -> tuple[Array, Array]:
         beyond_finite = np.clip(t - self._times[-1], 0, self.t_max - self._times[-1])

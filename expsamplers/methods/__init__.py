@@ -24,12 +24,14 @@ _RES = "Zhang et al. 2023, Improved Order Analysis and Design of Exponential Int
 _ER_SDE = "Cui et al. 2023, Elucidating the Solution Space of Extended Reverse-Time SDE, arXiv:2309.06169"
 _SA = "Xue et al. 2023, SA-Solver, arXiv:2309.05019"
 
+_FIRST_ORDER = Multistep(order=1, paper=_DDIM, nodes=1)
 _ANCESTRAL = Multistep(order=1, paper=_DDPM, nodes=1, kept=reverse_sde)
 
 METHODS: Mapping[str, Method] = MappingProxyType(
     {
         "euler_t": EulerInTime(order=1, paper=_SCORE_SDE),
-        "ddim": Multistep(order=1, paper=_DDIM, nodes=1),
+        "ddim": _FIRST_ORDER,
+        "euler": _FIRST_ORDER,
         "heun": RungeKutta(order=2, paper=_EDM, form=None, stages=(1,), average=averages.polynomial),
         "dpm_2": RungeKutta(order=2, paper=_DPM, form=NOISE, stages=(1 / 2,), average=averages.midpoint),
         "dpm_3": RungeKutta(order=3, paper=_DPM, form=NOISE, stages=(1 / 3, 2 / 3), average=averages.exponential),

@@ -8,24 +8,36 @@ from expsamplers.methods.quadrature import GAUSS_POINTS, lagrange_weights, mean_
 
 Average = Callable[[Form, Sequence[Level], Level, Level], Sequence[float]]
 
+_LONG_NOISY_STEP, _LONG_STEP = 0.5, 1.1  # in λ; scripts/stress.py shows the spread that they bound
+
 
 def _in_log_snr(nodes: Sequence[Level], start: Level, end: Level, rate: float) -> list[float]:
     return mean_weights([node.log_snr for node in nodes], start.log_snr, end.log_snr, rate)
 
 
+def _on_two(nodes: Sequence[Level], start: Level, end: Level, rate: float) -> list[float]:
+    return [*_in_log_snr(nodes[:2], start, end, rate), *[0.0] * (len(nodes) - 2)]
+
+
 def exponential(form: Form, nodes: Sequence[Level], start: Level, end: Level) -> Sequence[float]:
-    """Interpolate in λ and integrate exactly, against e^λ in the data form and e^(−λ) in the noise form."""
+    """Interpolate in λ and integrate exactly, against e^λ in the data form and e^(−λ) in the noise form.
+
+    Over a very long step, following x0 that far overshoots, so such a step takes the midpoint of a line.
+    """
+    if form == DATA and nodes[0] == start and end.log_snr - start.log_snr > _LONG_STEP:
+        return _on_two(nodes, start, end, 0.0)
     return _in_log_snr(nodes, start, end, 1.0 if form == DATA else -1.0)
 
 
 def exponential_sde(form: Form, nodes: Sequence[Level], start: Level, end: Level) -> Sequence[float]:
     """The same for the reverse SDE, which forgets twice as fast: against e^(2λ).
 
-    These predictions carry fresh noise, which a parabola magnifies if it is followed further than its nodes
-    span. So such a step, like the last of a grid that is even in t, takes the line instead.
+    These predictions carry fresh noise, which an interpolant magnifies far from its nodes. So a long step, or one
+    longer than its nodes span, follows the line through two of them, and only half way, as DPM++ 2M SDE does.
     """
-    if len(nodes) > 2 and nodes[0] == start and end.log_snr - start.log_snr > start.log_snr - nodes[-1].log_snr:
-        return [*_in_log_snr(nodes[:2], start, end, 2.0), *[0.0] * (len(nodes) - 2)]
+    h = end.log_snr - start.log_snr
+    if h > _LONG_NOISY_STEP or (nodes[0] == start and len(nodes) > 2 and h > start.log_snr - nodes[-1].log_snr):
+        return _on_two(nodes, start, end, 0.0)
     return _in_log_snr(nodes, start, end, 2.0)
 
 

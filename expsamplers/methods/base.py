@@ -8,6 +8,8 @@ from expsamplers.core.plan import Plan, Row
 from expsamplers.core.schedules import DATA, VELOCITY, Array, Form, Level, Schedule
 from expsamplers.methods.updates import advance, ode
 
+_LONGEST_STEP = 2.5  # times the one before; smooth grids stay below it, and Align Your Steps reaches 2.1
+
 
 @dataclass(frozen=True, kw_only=True)
 class Method(ABC):
@@ -61,6 +63,14 @@ class Method(ABC):
     def is_singular(self, schedule: Schedule, level: Level) -> bool:
         """Whether a level must stay out of interpolation. Only a flow's velocity is regular at α = 0."""
         return level.sigma == 0 or (level.is_pure_noise and self.variable(schedule) != VELOCITY)
+
+    def may_extrapolate(self, form: Form, earlier: Level, start: Level, end: Level) -> bool:
+        """Whether the step is not far longer in λ than the one before it, as the last is on a grid even in t.
+
+        x0 levels off as the noise vanishes, so a line through it then overshoots, and magnifies any fresh noise.
+        The other forms weigh their predictions by the change in σ, which is small there.
+        """
+        return form != DATA or abs(end.log_snr - start.log_snr) <= _LONGEST_STEP * abs(start.log_snr - earlier.log_snr)
 
     def first_order(self, start: Level, end: Level) -> Row:
         """The first-order step in the data form, which is finite between any two levels."""

@@ -9,28 +9,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import NamedTuple
 
 from expsamplers.core.schedules import Form, Level, Schedule
 from expsamplers.methods.multistep import Multistep
 from expsamplers.methods.quadrature import GAUSS_POINTS, lagrange_weights
-
-_LAST_REACH = 0.25  # the σ/α from which the last step trusts the slope by half
 
 
 def _add(weights: Sequence[float], share: float, higher: Sequence[float], lower: Sequence[float]) -> list[float]:
     return [w + share * (high - low) for w, high, low in zip_longest(weights, higher, lower, fillvalue=0.0)]
 
 
-class Reach(NamedTuple):
-    """A term has half its weight on a step of `length` in λ at σ/α = 1. Elsewhere, divide by (σ/α)^`power`."""
-
-    length: float
-    power: float = 0.0
-
-    def weight(self, start: Level, end: Level) -> float:
-        h = min(abs(end.log_snr - start.log_snr), 4.0)
-        return _trust(h / self.length * min(max(end.ratio, 0.05), 30.0) ** self.power)
+def _reach(length: float, power: float, start: Level, end: Level) -> float:
+    """A term's share: a half on a step of `length` in λ at σ/α = 1. Elsewhere that is divided by (σ/α)^`power`."""
+    h = min(abs(end.log_snr - start.log_snr), 4.0)
+    return _trust(h / length * min(max(end.ratio, 0.05), 30.0) ** power)
 
 
 def _trust(relative_step: float) -> float:
@@ -42,19 +34,29 @@ class Damping:
     """An average of x0 over a step. x0 is interpolated in log(σ/α + `offset`), which is finite at σ = 0.
 
     Attributes:
-        slope: How long a step the slope is trusted over.
-        corrector: The same for the corrector, if there is one.
-        second: The weight of the second difference at low noise and at high noise. Adams–Bashforth has 1.
-        third: The same for the third difference.
         lowest: The least σ/α that the model knows. The step to σ = 0 extrapolates x0 to there, and no further.
+        last_reach: The σ/α from which that step trusts the slope by half.
+        slope_length, slope_power: How long a step the slope is trusted over; see `_reach`.
+        corrector_length, corrector_power: The same for the corrector. A length of 0 leaves it out.
+        second_low, second_high: The share of the second difference at low noise and at high. Adams–Bashforth has 1.
+        third_low, third_high: The same for the third difference.
     """
 
     offset: float
-    slope: Reach
-    corrector: Reach | None
-    second: tuple[float, float]
-    third: tuple[float, float]
-    lowest: float = 0.0
+    lowest: float
+    last_reach: float
+    slope_length: float
+    slope_power: float
+    corrector_length: float = 0.0
+    corrector_power: float = 0.0
+    second_low: float = 0.0
+    second_high: float = 0.0
+    third_low: float = 0.0
+    third_high: float = 0.0
+
+    @property
+    def nodes(self) -> int:
+        return 4 if self.third_low or self.third_high else 3 if self.second_low or self.second_high else 2
 
     def __call__(self, form: Form, nodes: Sequence[Level], start: Level, end: Level) -> Sequence[float]:
         is_corrector = nodes[0] != start
@@ -63,18 +65,23 @@ class Damping:
         positions = [self._position(node.ratio) - origin for node in past]
         if end.sigma == 0:
             target = self._position(min(self.lowest, start.ratio)) - origin
-            return self._damp([1.0, target], positions, [_trust(start.ratio / _LAST_REACH)])
+            return self._damp([1.0, target], positions, [_trust(start.ratio / self.last_reach)])
 
         # The data form integrates x0 against α/σ.
         points = [(self._position(1 / ((1 - x) / start.ratio + x / end.ratio)) - origin, w) for x, w in GAUSS_POINTS]
         moments = [sum(w * u**k for u, w in points) for k in range(4)]
         high = 1 / (1 + start.ratio**-1.5)
-        shares = [self.slope.weight(start, end), *(a + high * (b - a) for a, b in (self.second, self.third))]
+        shares = [
+            _reach(self.slope_length, self.slope_power, start, end),
+            self.second_low + high * (self.second_high - self.second_low),
+            self.third_low + high * (self.third_high - self.third_low),
+        ]
         predicted = self._damp(moments, positions, shares)
-        if not (is_corrector and self.corrector):
+        if not is_corrector:
             return predicted
         corrected = lagrange_weights([self._position(end.ratio) - origin, *positions[:2]], moments)
-        return _add([0.0, *predicted], self.corrector.weight(start, end), corrected, [0.0, *predicted])
+        share = _reach(self.corrector_length, self.corrector_power, start, end)
+        return _add([0.0, *predicted], share, corrected, [0.0, *predicted])
 
     def _position(self, ratio: float) -> float:
         return math.log(ratio + self.offset)
@@ -100,8 +107,11 @@ class DampedAdams(Multistep):
     def is_singular(self, schedule: Schedule, level: Level) -> bool:
         return level.is_pure_noise
 
+    def may_extrapolate(self, form: Form, earlier: Level, start: Level, end: Level) -> bool:
+        return True  # a long step has its shares, and a variable that is bounded at σ = 0
+
 
 def damped_adams(damping: Damping) -> DampedAdams:
-    corrector = damping.corrector is not None
+    corrector = damping.corrector_length > 0
     paper = "The default sampler; see docs/method.md"
-    return DampedAdams(order=2 + corrector, paper=paper, nodes=4, average=damping, corrector=corrector)
+    return DampedAdams(order=2 + corrector, paper=paper, nodes=damping.nodes, average=damping, corrector=corrector)

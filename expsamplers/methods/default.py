@@ -1,54 +1,75 @@
 """The method and grid used when the caller names none.
 
-The numbers were tuned for the least error at 5 to 20 calls, over guidance scales from 1 to 7.5, on the
-networks that docs/benchmarks.md names. Only the schedule's top noise level decides which set applies.
+`scripts/tune_default.py` writes the latest edition of their constants to `tunings.json`. Earlier editions stay there
+unchanged, because a saved scheduler config names the one that made its pictures.
 """
 
+import json
 import math
-from dataclasses import replace
-from typing import NamedTuple
+from importlib import resources
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from expsamplers.core.grids import logistic
 from expsamplers.core.schedules import Array, DiscreteVP, FlowMatching, Schedule
 from expsamplers.methods import Method
-from expsamplers.methods.damped import Damping, Reach, damped_adams
+from expsamplers.methods.damped import Damping, damped_adams
 
-
-class _Tuning(NamedTuple):
-    damping: Damping
-    centre: float  # of the logistic grid, in log(σ/α)
-    width: float
-    last_of_ten: float  # σ/α at the last call of a 10-call run
-
-
-_LOW_TOP = _Tuning(Damping(0.47, Reach(1.43, 0.09), Reach(1.46, 0.64), (0.39, -0.4), (-0.11, -0.33)), 1.41, 2.2, 0.045)
-_HIGH_TOP = _Tuning(Damping(0.62, Reach(2.4, -0.19), Reach(2.3), (0.24, -0.28), (-0.28, -0.32)), 0.85, 1.84, 0.076)
-_PURE_NOISE_TOP = _Tuning(Damping(1.2, Reach(1.5), None, (0.15, -0.78), (0.0, -0.45)), 0.73, 1.38, 0.075)
-
-
-def _tuning(schedule: Schedule) -> _Tuning:
-    top = schedule.level(schedule.t_max)
-    return _PURE_NOISE_TOP if top.is_pure_noise else _LOW_TOP if top.ratio < 40 else _HIGH_TOP
-
-
-def default_method(schedule: Schedule) -> Method:
-    return damped_adams(replace(_tuning(schedule).damping, lowest=schedule.level(schedule.t_min).ratio))
-
-
-def default_grid(schedule: Schedule, count: int) -> Array:
-    _, centre, width, last_of_ten = _tuning(schedule)
-    if isinstance(schedule, FlowMatching):  # a shift beyond the usual 3 says that the structure forms earlier
-        centre += max(0.0, math.log(schedule.shift / 3))
-    times = logistic(schedule, count, centre, width, floor=count * last_of_ten * (10 / count) ** 2.2)
-    top = schedule.level(schedule.t_max)
-    if isinstance(schedule, DiscreteVP) and top.ratio > 1000 and not top.is_pure_noise:
-        # The cosine schedule's last entry multiplies an ε model's error by 20,000, so begin just below it.
-        start = max(200.0, 2 * schedule.level(times[1]).ratio) if count > 1 else 200.0
-        times[0] = schedule.time(np.array(min(start, top.ratio)))
-    return times
-
+STIFF_GUIDANCE = 7.5
+_ASSUMED_GUIDANCE = 4.0  # where the scale is not known: between the two that are tuned
 
 # Upwards it is the data form that forgets its errors: half the round-trip error of the noise form, or less.
 INVERSION_METHOD = "dpmpp_2m"
+
+
+class Tuning(NamedTuple):
+    """The constants for one kind of schedule.
+
+    Attributes:
+        centre: Of the logistic grid, in log(σ/α).
+        width: Of the same.
+        last_of_ten: σ/α at the last call of a 10-call run.
+        low_shift: The share by which the centre follows a flow's shift below the usual 3. Above, it follows fully.
+        unguided: The constants of a `Damping` without guidance.
+        guided: The same at `STIFF_GUIDANCE`. In between, they are linear in the logarithm of the scale.
+    """
+
+    centre: float
+    width: float
+    last_of_ten: float
+    low_shift: float
+    unguided: dict[str, float]
+    guided: dict[str, float]
+
+    def method(self, schedule: Schedule, guidance: float | None) -> Method:
+        scale = min(max(_ASSUMED_GUIDANCE if guidance is None else guidance, 1.0), STIFF_GUIDANCE)
+        share = math.log(scale, STIFF_GUIDANCE)
+        constants = {name: low + share * (self.guided[name] - low) for name, low in self.unguided.items()}
+        return damped_adams(Damping(lowest=schedule.level(schedule.t_min).ratio, **constants))
+
+    def grid(self, schedule: Schedule, count: int) -> Array:
+        """It ignores guidance, so that runs at different scales can hand over to each other."""
+        lean = math.log(schedule.shift / 3) if isinstance(schedule, FlowMatching) else 0.0
+        centre = self.centre + max(lean, self.low_shift * lean)
+        times = logistic(schedule, count, centre, self.width, floor=count * self.last_of_ten * (10 / count) ** 2.2)
+        top = schedule.level(schedule.t_max)
+        if isinstance(schedule, DiscreteVP) and top.ratio > 1000 and not top.is_pure_noise:
+            # The cosine schedule's last entry multiplies an ε model's error by 20,000, so begin just below it.
+            start = max(200.0, 2 * schedule.level(times[1]).ratio) if count > 1 else 200.0
+            times[0] = schedule.time(np.array(min(start, top.ratio)))
+        return times
+
+
+EDITIONS: dict[str, dict[str, Any]] = json.loads(resources.files(__package__).joinpath("tunings.json").read_bytes())
+LATEST_TUNING = max(map(int, EDITIONS))
+
+
+def kind_of(schedule: Schedule) -> str:
+    """Only the top noise level decides which constants apply."""
+    top = schedule.level(schedule.t_max)
+    return "pure_noise_top" if top.is_pure_noise else "low_top" if top.ratio < 40 else "high_top"
+
+
+def tuning_for(schedule: Schedule, edition: int = LATEST_TUNING) -> Tuning:
+    return Tuning(**EDITIONS[str(edition)][kind_of(schedule)])

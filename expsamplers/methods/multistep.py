@@ -30,7 +30,8 @@ class Multistep(Method):
         def step(n: int, newest: int) -> Update:
             """From level n to n + 1, knowing the predictions up to call `newest`."""
             start, end = levels[n], levels[n + 1]
-            calls = range(newest, max(n - self.nodes, -1), -1)
+            nodes = self.nodes if n and self.may_extrapolate(form, levels[n - 1], start, end) else 1
+            calls = range(newest, max(n - nodes, -1), -1)
             weights = self.average(form, [levels[j] for j in calls], start, end) if len(calls) > 1 else [1.0]
             return advance(form, start, end, calls, weights, self.kept(start, end))
 

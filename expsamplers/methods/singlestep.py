@@ -7,10 +7,12 @@ from itertools import pairwise
 import numpy as np
 
 from expsamplers.core.plan import Row
-from expsamplers.core.schedules import NOISE, Array, Form, Level, Schedule
+from expsamplers.core.schedules import DATA, NOISE, Array, Form, Level, Schedule
 from expsamplers.methods.averages import Average
 from expsamplers.methods.base import Method
 from expsamplers.methods.updates import Update, advance
+
+_MUCH_NOISE, _LONGEST_FALL = 0.1, 4.0  # in σ/α, to the last stage; Heun on six Karras steps of SD falls by less
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,6 +37,13 @@ class RungeKutta(Method):
     def _steps(self, first: int, last: int) -> Iterator[tuple[int, int]]:
         return pairwise([*range(first, last, len(self.stages) + 1), last])
 
+    def _variable_for(self, schedule: Schedule, before: Level, start: Level, stage: Level, end: Level) -> Form:
+        """The noise form multiplies a change in ε by the fall in σ/α. So a very long step from much noise takes x0."""
+        if self.variable(schedule) != NOISE or start.ratio < _MUCH_NOISE:
+            return self.variable(schedule)
+        is_sudden = before != start and not self.may_extrapolate(DATA, before, start, end)
+        return DATA if is_sudden or start.ratio > _LONGEST_FALL * stage.ratio else NOISE
+
     def place(self, schedule: Schedule, times: Array) -> Array:
         times, levels = times.copy(), schedule.levels(times)
         for start, end in self._steps(*self.regular_span(schedule, levels)):
@@ -44,15 +53,19 @@ class RungeKutta(Method):
         return times
 
     def rows(self, schedule: Schedule, levels: Sequence[Level]) -> Iterator[Row]:
-        form = self.variable(schedule)
         first = self._finish_interrupted_step(levels)
         yield from (self.first_order(*pair) for pair in pairwise(levels[: first + 1]))
         for start, end in self._steps(first, len(levels) - 1):
-            reached = Update(1.0, {})
+            before = levels[max(first, start - len(self.stages) - 1)]
+            form, reached = (
+                self._variable_for(schedule, before, levels[start], levels[end - 1], levels[end]),
+                Update(1.0, {}),
+            )
             for n in range(start, end):
                 origin, target = levels[start], levels[n + 1]
-                calls = [n, start] if n > start else [n]
-                weights = self.average(form, [levels[n], origin], origin, target) if n > start else [1.0]
+                has_slope = n > start and self.may_extrapolate(form, origin, levels[n], target)
+                calls = [n, start] if has_slope else [n]
+                weights = self.average(form, [levels[n], origin], origin, target) if has_slope else [1.0]
                 kept = self.kept(origin, target) if n + 1 == end else 1.0
                 update = advance(form, origin, target, calls, weights, kept)
                 yield update.given(reached).row(form, n)

@@ -63,6 +63,11 @@ def reverse_sde(start: Level, end: Level) -> float:
     return end.ratio / start.ratio
 
 
+def forget(start: Level, end: Level) -> float:
+    """The share that a consistency model keeps, which noises each of its predictions afresh: none."""
+    return 0.0
+
+
 def ddim_eta(eta: float, start: Level, end: Level) -> float:
     """The share that DDIM keeps at a given η: the ODE's at 0, and the reverse SDE's at 1."""
     return math.sqrt(1 - eta**2 * (1 - reverse_sde(start, end) ** 2))

@@ -8,7 +8,9 @@ from expsamplers.core.grids import snap, times_from_timesteps
 from expsamplers.core.plan import Plan, Row
 from expsamplers.core.schedules import DATA, Schedule
 from expsamplers.planning import codec
+from expsamplers.planning.architecture import Architecture
 from expsamplers.planning.fits import Fit, ScheduleRecord
+from expsamplers.planning.request import Request
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,17 @@ class Calibration:
         """Refuse a schedule other than the one that was fitted."""
         if not self.schedule.matches(other := ScheduleRecord.of(schedule)):
             raise ValueError(f"this calibration is for another noise schedule ({self.schedule}), not {other}")
+
+    def check_architecture(self, architecture: Architecture | None) -> None:
+        """Version 1 files do not record one."""
+
+    def covers_shape(self, shape: tuple[int, ...]) -> bool:
+        return True
+
+    def plan_for(self, request: Request) -> Plan | str:
+        if request.last is None and request.first is None and (request.times is None or request.times_are_default):
+            return self.plan(request.schedule, request.steps, request.time_format) or "no plan was fitted for it"
+        return "the calibration holds only whole runs"
 
     def plan(self, schedule: Schedule, steps: int, time_format: str = "float32") -> Plan | None:
         """The fitted plan for that many calls, or None if the default sampler should run."""

@@ -6,8 +6,9 @@ import re
 from expsamplers.core.grids import GRIDS
 from expsamplers.methods import METHODS
 
+TUNED_GRID = "tuned"  # the default's own
+
 _METHOD_ALIASES = {
-    "Euler": "ddim",
     "Euler a": "euler_ancestral",
     "DPM++ 2S a": "dpmpp_2s_ancestral",
     "UniPC": "unipc_3",
@@ -31,7 +32,7 @@ def _key(name: str) -> str:
 
 
 _METHOD_NAMES = {name: name for name in METHODS} | _METHOD_ALIASES
-_GRID_NAMES = {name: name for name in GRIDS} | _GRID_ALIASES
+_GRID_NAMES = {name: name for name in (*GRIDS, TUNED_GRID)} | _GRID_ALIASES
 _METHOD_KEYS = {_key(typed): name for typed, name in _METHOD_NAMES.items()}
 _GRID_KEYS = {_key(typed): name for typed, name in _GRID_NAMES.items()}
 

@@ -9,52 +9,88 @@ from expsamplers.core import grids
 from expsamplers.core.plan import Plan
 from expsamplers.core.schedules import NOISE, Array
 from expsamplers.methods import METHODS, Method
-from expsamplers.methods.default import default_grid, default_method
+from expsamplers.methods.default import EDITIONS, LATEST_TUNING, tuning_for
 from expsamplers.methods.updates import ddim_eta
 from expsamplers.planning.calibration import Calibration
-from expsamplers.planning.names import resolve_names
+from expsamplers.planning.names import TUNED_GRID, resolve_names
 from expsamplers.planning.request import Request
 
 
 @dataclass(frozen=True)
 class Solver:
-    """The user's choices, which outlast a request. None leaves a choice to us. `eta` is DDIM's share of noise."""
+    """The user's choices, which outlast a request. None leaves a choice to us.
+
+    Attributes:
+        eta: The share of fresh noise in `ddim`.
+        tuning: The edition of the default's constants.
+    """
 
     method: str | Method | None = None
-    grid: str | None = None
+    grid: str | grids.Grid | None = None
     calibration: Calibration | None = None
     eta: float = 0.0
+    tuning: int = LATEST_TUNING
 
     def __post_init__(self) -> None:
-        method, grid = resolve_names(None if isinstance(self.method, Method) else self.method, self.grid)
+        method, grid = resolve_names(
+            None if isinstance(self.method, Method) else self.method, None if callable(self.grid) else self.grid
+        )
+        if grid and callable(self.grid):
+            raise ValueError(f"method {self.method!r} names a grid, so it cannot take a grid function too")
         object.__setattr__(self, "method", method or self.method)
-        object.__setattr__(self, "grid", grid)
+        object.__setattr__(self, "grid", grid or self.grid)
+        if str(self.tuning) not in EDITIONS:
+            raise ValueError(f"tuning must be one of {', '.join(EDITIONS)}, not {self.tuning!r}")
+        if not 0 <= self.eta <= 1:
+            raise ValueError(f"eta must be from 0 to 1, not {self.eta}")
+
+    @property
+    def is_stochastic(self) -> bool:
+        return self._named is not None and self._named.stochastic
+
+    @property
+    def _named(self) -> Method | None:
+        return METHODS[self.method] if isinstance(self.method, str) else self.method
 
     def method_for(self, request: Request) -> Method:
-        named = METHODS[self.method] if isinstance(self.method, str) else self.method
-        method = named or default_method(request.schedule)
-        if self.eta and not (self.eta == 1 and method.stochastic):
-            if self.method != "ddim" or not 0 <= self.eta <= 1:
-                raise ValueError(f"eta={self.eta} needs method='ddim' and 0 ≤ eta ≤ 1; or choose a stochastic method")
-            method = replace(method, kept=partial(ddim_eta, self.eta))
-        return method
+        method = self._named or tuning_for(request.schedule, self.tuning).method(request.schedule, request.guidance)
+        return replace(method, kept=partial(ddim_eta, self.eta)) if self.eta else method
+
+    def times_for(self, request: Request) -> Array:
+        """The grid's times for the calls, followed by the end's unless that is σ = 0."""
+        if self.grid in (None, TUNED_GRID):
+            grid: grids.Grid = tuning_for(request.schedule, self.tuning).grid
+        else:
+            grid = grids.checked(self.grid) if callable(self.grid) else grids.GRIDS[str(self.grid)]
+        return grids.between(grid, request.schedule, request.steps, request.first, request.last)
+
+    def __str__(self) -> str:
+        return (
+            self.method if isinstance(self.method, str) else "the given method" if self.method else "the default method"
+        )
 
 
-@lru_cache(maxsize=16)  # a pipeline makes the same request for every image
+@lru_cache(maxsize=32)  # a pipeline makes the same request for every image
 def choose_plan(request: Request, solver: Solver) -> Plan:
-    """A calibration's plan if it has one for the request; else the method, compiled on the levels."""
+    """A calibration's plan where that is known to be better; else the method, compiled on the levels."""
     schedule, method = request.schedule, solver.method_for(request)
-    is_free = request.times is None or (request.times_are_default and request.times[0] == schedule.t_max)
-    if solver.calibration and is_free:
-        if request.last is not None:
-            raise ValueError("a calibration's plans end at σ = 0, so it cannot be used with denoise_final=False")
-        if fitted := solver.calibration.plan(schedule, request.steps, request.time_format):
-            return fitted
-    if request.times is None or (is_free and solver.grid):
-        times = method.place(schedule, _grid_times(request, solver))
+    verdict = solver.calibration.plan_for(request) if solver.calibration else None
+    if isinstance(verdict, Plan):
+        return verdict
+    if request.times is None or (request.times_are_default and solver.grid):
+        times, where = (
+            method.place(schedule, solver.times_for(request)),
+            f"the {solver.grid if isinstance(solver.grid, str) else 'given' if solver.grid else TUNED_GRID} grid",
+        )
     else:
-        times = np.array(request.times if request.last is None else (*request.times, request.last))
-    return method.compile(schedule, request.levels(times))
+        times, where = (
+            np.array(request.times if request.last is None else (*request.times, request.last)),
+            "the caller's levels",
+        )
+    if request.time_format.startswith("bfloat16"):  # as under stock: only a calibration's rows need the exact level
+        request = replace(request, time_format="float32")
+    reason = f"{solver} on {where}" + (f", as {verdict}" if verdict else "")
+    return replace(method.compile(schedule, request.levels(times)), reason=reason)
 
 
 def choose_inverse_plan(request: Request, solver: Solver) -> Plan:
@@ -62,16 +98,9 @@ def choose_inverse_plan(request: Request, solver: Solver) -> Plan:
     schedule, method = request.schedule, solver.method_for(request)
     if method.stochastic:
         raise ValueError(f"inversion needs a deterministic method, not {solver.method!r}")
-    plan = method.compile(schedule, request.levels(method.place(schedule, _grid_times(request, solver)[::-1])))
+    plan = method.compile(schedule, request.levels(method.place(schedule, solver.times_for(request)[::-1])))
     # The image lies at σ = 0, where no model can be called. The first call stands in for that short step too.
     lowest, first = plan.levels[0], plan.rows[0]
     u, v = first.form.convert(NOISE, lowest)
     first = replace(first, a=first.a * (1 + lowest.sigma * u), b=(first.b[0] + first.a * lowest.sigma * v,))
     return Plan(plan.levels, (first, *plan.rows[1:]))
-
-
-def _grid_times(request: Request, solver: Solver) -> Array:
-    grid = grids.GRIDS[solver.grid] if solver.grid else default_grid
-    if request.last is None:
-        return grid(request.schedule, request.steps)
-    return grids.closed_grid(grid, request.schedule, request.steps)

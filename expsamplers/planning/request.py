@@ -1,10 +1,17 @@
 """The request: all that a caller can say about one run, whatever words they said it in."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from numbers import Real
 
 from expsamplers.core import grids
 from expsamplers.core.schedules import Level, Schedule
+
+
+def check_guidance(scale: object) -> None:
+    if scale is not None and not (isinstance(scale, Real) and math.isfinite(scale)):
+        raise ValueError(f"guidance must be a finite number, not {scale!r}")
 
 
 @dataclass(frozen=True)

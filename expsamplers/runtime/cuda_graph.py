@@ -23,7 +23,11 @@ def capture(model: Model, noise: Tensor, **options: Any) -> Callable[[Tensor], T
     if not noise.is_cuda:
         raise ValueError(f"a CUDA graph needs noise on a CUDA device, not on {noise.device}")
     graph = torch.cuda.CUDAGraph()
-    with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(noise.device):
+    # A graph would record the addresses of autocast's cached weights, which are freed when autocast ends.
+    uncached = torch.autocast(
+        "cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda"), cache_enabled=False
+    )
+    with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(noise.device), uncached:
         static_noise = noise.clone()
         # Lazy set-up, such as cuDNN's, must happen before the capture, on a side stream.
         stream = torch.cuda.Stream()

@@ -1,7 +1,7 @@
 """The engine: it applies a plan's rows to tensors. It keeps nothing of a run, whose state is a `RunState`."""
 
 from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,10 +31,10 @@ MID_STEP = RunState(-1)
 """What a run holds while a step is under way, or after one failed."""
 
 
-class Run(Protocol):
-    """Whatever holds a run's state. A step replaces it, and reuses the old one's memory if nobody kept a copy."""
+class Run:
+    """The holder of a run's state. A step replaces it, and reuses the old one's memory if nobody kept a copy."""
 
-    state: RunState
+    state = RunState()
 
 
 class Prediction(NamedTuple):
@@ -82,8 +82,12 @@ class Engine:
             _Blend.of(*(DATA if threshold else form).convert(row.form, level)) for form, level, row in calls
         ]
         self._weights = [self._weights_of(call, row) for call, row in enumerate(plan.rows)]
+        self.calls, self.draws_noise = len(plan.rows), any(row.c for row in plan.rows)
         self._is_plain = [not (threshold or rows) and row.form == DATA for row in plan.rows]
         self._constants: dict[tuple[torch.device, torch.dtype], tuple[Tensor, ...]] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
+        return self
 
     def _weights_of(self, call: int, row: Row) -> tuple[float, ...]:
         return tuple(b * self._to_stored[call - age].scale for age, b in enumerate(row.b))
@@ -126,7 +130,7 @@ class Engine:
 
         depth, constants = self.plan.depth, self.upload(wide.device, wide.dtype)
         if call == 0 and not self._rows and Stack.suits(wide, depth):
-            history = Stack.empty(wide, min(len(self._weights), 3 * depth))
+            history = Stack.empty(wide, min(self.calls, 3 * depth))
         if isinstance(history, Stack) and not tracks_gradients:
             newest, total, history = history.advance(wide, output, weight, row.a, constants[call], depth)
         else:
@@ -139,7 +143,7 @@ class Engine:
             total.add_(draw_noise(wide), alpha=row.c)
 
         result = total.to(x.dtype) if is_half else total
-        if call + 1 < len(self._weights):
+        if call + 1 < self.calls:
             run.state = RunState(call + 1, shape, history, (total.sub_(result),) if is_half else ())
         else:
             run.state = RunState(call + 1, shape)

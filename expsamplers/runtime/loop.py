@@ -1,7 +1,6 @@
 """The sampling loop: one model call and one row, until the plan ends."""
 
 from collections.abc import Callable
-from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -9,7 +8,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from expsamplers.core.schedules import Level
-from expsamplers.runtime.engine import Engine, RunState
+from expsamplers.runtime.engine import Engine, Run
 from expsamplers.runtime.guidance import CallContext, Guidance, Model
 
 
@@ -42,7 +41,7 @@ def run(
     progress: bool = False,
 ) -> Tensor:
     """Take `x` from the plan's first level to its last."""
-    levels, holder = engine.plan.levels, SimpleNamespace(state=RunState())
+    levels, holder = engine.plan.levels, Run()
     dtype = torch.int64 if integer_timesteps else torch.promote_types(x.dtype, torch.float32)
     memory: dict[str, Tensor] = {}
     calls = range(len(levels) - 1)

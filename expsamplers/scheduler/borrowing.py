@@ -10,6 +10,7 @@ import torch
 from expsamplers.calibration.runner import Arguments
 from expsamplers.core.schedules import FlowMatching
 from expsamplers.runtime.trial import Trial
+from expsamplers.scheduler.attaching import assign
 from expsamplers.scheduler.protocol import ExpScheduler
 
 
@@ -18,22 +19,15 @@ def accepts(pipe: Any, name: str) -> bool:
     return name in inspect.signature(pipe.__call__).parameters
 
 
-def _assign(pipe: Any, scheduler: Any) -> None:
-    if hasattr(pipe, "update_components"):
-        pipe.update_components(scheduler=scheduler)
-    else:
-        pipe.scheduler = scheduler
-
-
 @contextmanager
 def _borrowed(pipe: Any, scheduler: Any) -> Iterator[None]:
     original, progress_bar = pipe.scheduler, getattr(pipe, "_progress_bar_config", {})
     try:
-        _assign(pipe, scheduler)
+        assign(pipe, scheduler)
         pipe._progress_bar_config = {"disable": True}
         yield
     finally:
-        _assign(pipe, original)
+        assign(pipe, original)
         pipe._progress_bar_config = progress_bar
 
 

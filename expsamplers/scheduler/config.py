@@ -1,27 +1,30 @@
-"""What a diffusers scheduler config says about the model, as opposed to the solver that it came with."""
+"""Making our config: the facts about the model from a diffusers config, and our own options."""
 
 import difflib
-import math
+import os
 from collections.abc import Mapping
 from typing import Any
 
-from expsamplers.core.schedules import DiscreteVP, FlowMatching, PreconditionedEDM, Schedule
+from expsamplers.methods import Method
+from expsamplers.methods.default import LATEST_TUNING
 from expsamplers.planning.calibration import Calibration
-from expsamplers.runtime.thresholding import DynamicThreshold, StaticClamp, Threshold
+from expsamplers.planning.names import resolve_names
+from expsamplers.scheduler.stock import STOCK_CLASSES, Config, class_of
 
-Config = Mapping[str, Any]
-
-CONFIG_VERSION = 1
+CONFIG_VERSION = 2
 
 OPTIONS: Config = {
     "method": None,
     "grid": None,
     "calibration": None,
+    "guidance": None,
+    "distilled": None,
     "seed": None,
     "denoise_final": True,
     "integer_timesteps": False,
     "clamp_x0": None,
     "noise_schedule": None,
+    "tuning": LATEST_TUNING,
 }
 """Our own keys, with their defaults. No stock scheduler uses one, so none can leak in or out."""
 
@@ -39,35 +42,7 @@ FAMILIES = tuple(_FAMILY_KEYS)
 MODEL_KEYS = frozenset(_COMMON_KEYS).union(*_FAMILY_KEYS.values())
 """The stock keys that have an effect here, or that pipelines read."""
 
-STOCK_CLASSES = tuple(
-    f"{name}Scheduler"
-    for name in [
-        "DDIM",
-        "DDIMInverse",
-        "DDIMParallel",
-        "DDPM",
-        "DDPMParallel",
-        "PNDM",
-        "LMSDiscrete",
-        "EulerDiscrete",
-        "EulerAncestralDiscrete",
-        "HeunDiscrete",
-        "KDPM2Discrete",
-        "KDPM2AncestralDiscrete",
-        "DPMSolverMultistep",
-        "DPMSolverMultistepInverse",
-        "DPMSolverSinglestep",
-        "DPMSolverSDE",
-        "DEISMultistep",
-        "UniPCMultistep",
-        "SASolver",
-        "EDMEuler",
-        "EDMDPMSolverMultistep",
-        "FlowMatchEulerDiscrete",
-        "FlowMatchHeunDiscrete",
-    ]
-)
-"""The schedulers whose configs are understood."""
+SCHEDULE_KEYS = frozenset({"noise_schedule", "num_train_timesteps"}).union(*_FAMILY_KEYS.values())
 
 _OUR_SPELLING = {
     "use_karras_sigmas": "grid='karras'",
@@ -91,8 +66,6 @@ _FOREIGN_MODELS = {
     "shift_provided_sigmas": "a flow with its own time convention",
 }
 
-_PREDICTIONS = {"epsilon": "epsilon", "v_prediction": "v", "sample": "x0", "flow_prediction": "flow"}
-
 
 def check_keywords(keywords: Config) -> None:
     """Refuse a keyword that would have no effect."""
@@ -100,11 +73,13 @@ def check_keywords(keywords: Config) -> None:
         close = difflib.get_close_matches(name, [*OPTIONS, *MODEL_KEYS], n=1)
         advice = _OUR_SPELLING.get(name) or (f"{close[0]}=" if close else f"one of {', '.join(OPTIONS)}")
         raise TypeError(f"unknown scheduler option {name!r}; use {advice}")
-    for name in ("denoise_final", "integer_timesteps"):
-        if not isinstance(keywords.get(name, True), bool):
+    for name in ("denoise_final", "integer_timesteps", "distilled"):
+        if not isinstance(keywords.get(name, True), bool | type(OPTIONS[name])):
             raise TypeError(f"{name} must be True or False, not {keywords[name]!r}")
-    if not isinstance(keywords.get("calibration"), Calibration | Mapping | None):
-        raise TypeError("calibration must be a Calibration; read a file with Calibration.load(path)")
+    if not isinstance(keywords.get("calibration"), Calibration | Mapping | str | os.PathLike | None):
+        raise TypeError("calibration must be a Calibration, the path of its file, or a Hub repository")
+    if isinstance(keywords.get("method"), Method):
+        raise TypeError("a scheduler's config is saved as JSON, so its method must be a name; see register_method")
 
 
 def _foreign_model(config: Config) -> str | None:
@@ -142,69 +117,65 @@ def detect_family(config: Config) -> str:
     raise ValueError(f"cannot tell the noise schedule from this config; {remedy}")
 
 
-def read_prediction(config: Config) -> str:
-    """The model's output type, by `sample()`'s name for it."""
-    name = config["prediction_type"]
-    if name not in _PREDICTIONS:
-        raise ValueError(f"prediction_type must be one of {', '.join(_PREDICTIONS)}, not {name!r}")
-    if config["noise_schedule"] == "flow" and name == "epsilon" and "shift" in config:
-        name = "flow_prediction"  # flow Euler has no such key: this is the default of a class that it passed through
-    return "reversed_flow" if name == "flow_prediction" and config.get("invert_sigmas") else _PREDICTIONS[name]
+def as_edited(config: Config, before: Config | None = None) -> dict[str, Any]:
+    """A config's values. Stock schedulers follow `config.key = value`, which sets an attribute and not the item."""
+    items, attributes = dict(config), getattr(config, "__dict__", {})
+    before = before or items
+    return {key: attributes.get(key, item) if _is_same(item, before.get(key)) else item for key, item in items.items()}
 
 
-def read_schedule(config: Config, mu: float | None = None) -> Schedule:
-    """The model's noise schedule. `mu` is the resolution-dependent shift that some flow pipelines send."""
-    if config["noise_schedule"] == "flow":
-        return _read_flow(config, mu)
-    if config["noise_schedule"] == "edm":
-        return PreconditionedEDM(
-            **{key: config[key] for key in ("sigma_min", "sigma_max", "sigma_data") if key in config}
-        )
-    options = bool(config.get("rescale_betas_zero_snr")), config.get("steps_offset", 0)
-    if config.get("trained_betas") is not None:
-        return DiscreteVP(config["trained_betas"], *options)
-    table = config["beta_schedule"], config["beta_start"], config["beta_end"], config["num_train_timesteps"]
-    return DiscreteVP.named(*table, *options)
+def _is_same(value: Any, other: Any) -> bool:
+    return value is other or _plain(value) == _plain(other)
 
 
-def _read_flow(config: Config, mu: float | None) -> FlowMatching:
-    t_min, t_max = 1.0, float(config["num_train_timesteps"])
-    if config.get("use_dynamic_shifting"):
-        kind = config.get("time_shift_type", "exponential")
-        if kind not in ("exponential", "linear"):
-            raise ValueError(f"time_shift_type must be exponential or linear, not {kind!r}")
-        shift = 1.0 if mu is None else math.exp(mu) if kind == "exponential" else float(mu)
-    elif "shift" not in config or (config.get("use_flow_sigmas") and config.get("flow_shift", 1) != 1):
-        shift = config.get("flow_shift", 1.0)
-    else:
-        shift = config["shift"]
-        t_min = FlowMatching(shift, None, t_min, t_max).t_lowest  # flow Euler shifts its lowest time twice
-    return FlowMatching(shift, config.get("shift_terminal"), t_min, t_max)
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
-def read_threshold(config: Config) -> Threshold | None:
-    """The clamp on x0. `clip_sample` is not read: stock classes default it to True, even on latents."""
-    if config["clamp_x0"] is not None:
-        return StaticClamp(config["clamp_x0"])
-    if config.get("thresholding"):
-        return DynamicThreshold(config.get("dynamic_thresholding_ratio", 0.995), config.get("sample_max_value", 1.0))
-    return None
+def _migrated(config: Config) -> dict[str, Any]:
+    """The config in the current format. Version 1 knew only the first tuning, and did not name the stock class."""
+    version = config.get("_expsamplers_version")
+    if version not in (None, 1, CONFIG_VERSION):
+        raise ValueError(f"this scheduler config has format version {version!r}; upgrade expsamplers to read it")
+    is_ours = version == CONFIG_VERSION and config.get("_class_name") not in STOCK_CLASSES
+    replaced = config.get("_replaced_class") if is_ours else class_of(config) if config else None
+    return {**({"tuning": 1} if version == 1 else {}), **config, "_replaced_class": replaced}
 
 
-def complete(inherited: Config, keywords: Config) -> dict[str, Any]:
+def _with_consequences(changes: Config, config: Config) -> dict[str, Any]:
+    """The changes, in the form that is stored, and whatever else must change for them to have an effect."""
+    changes = {key: _plain(value) for key, value in changes.items()}
+    for name, twin in (("shift", "flow_shift"), ("flow_shift", "shift")):
+        if name in changes and twin in config:
+            changes.setdefault(twin, changes[name])
+        if name in changes and config.get("use_dynamic_shifting"):
+            changes.setdefault("use_dynamic_shifting", False)
+    if isinstance(changes.get("calibration"), str | os.PathLike):
+        changes["calibration"] = Calibration.load(changes["calibration"])
+    if isinstance(changes.get("calibration"), Calibration):
+        changes["calibration"] = changes["calibration"].to_dict()
+    return changes
+
+
+def revised(before: Config, live: Config) -> dict[str, Any] | None:
+    """The config to store if a live scheduler's has been changed since `before`."""
+    now = as_edited(live, before)
+    changes = {key: value for key, value in now.items() if key not in before or not _is_same(value, before[key])}
+    if not changes:
+        return None
+    config = {**before, **_with_consequences(changes, before)}
+    return config | {"_use_default_values": sorted(set(config["_use_default_values"]) - changes.keys())}
+
+
+def complete(inherited: Config, keywords: Config, default_method: str | None) -> dict[str, Any]:
     """The config to store: every inherited key, so that a stock class can take over again, and the keywords."""
     check_keywords(keywords)
-    if (version := inherited.get("_expsamplers_version", CONFIG_VERSION)) != CONFIG_VERSION:
-        raise ValueError(f"this scheduler config has format version {version!r}; upgrade expsamplers to read it")
-    given = dict(keywords)
+    given = _with_consequences(keywords, inherited)
     if not inherited and not keywords.get("noise_schedule"):  # the constructor: its keywords name the family
         named = (family for family, keys in _FAMILY_KEYS.items() if any(keywords.get(key) is not None for key in keys))
         is_flow = keywords.get("use_flow_sigmas") or keywords.get("prediction_type") == "flow_prediction"
         given["noise_schedule"] = "flow" if is_flow else next(named, "betas")
-    for name, twin in (("shift", "flow_shift"), ("flow_shift", "shift")):
-        if name in keywords and twin in inherited:
-            given.setdefault(twin, keywords[name])
-    config = {**inherited, **given}
+    config = {**_migrated(inherited), **given}
     # Where a config shows a family of its own, a keyword for another is a mistake and not a change of family.
     restates_family = given.keys() & {"noise_schedule", "use_flow_sigmas", "prediction_type"}
     config["noise_schedule"] = family = detect_family(config if restates_family else inherited)
@@ -220,4 +191,6 @@ def complete(inherited: Config, keywords: Config) -> dict[str, Any]:
     # Stock classes skip the keys on this list, in favour of their own defaults.
     unset = {*inherited.get("_use_default_values", ()), *defaults.keys() - config.keys()} - given.keys()
     config = {**defaults, **config, "_use_default_values": sorted(unset), "_expsamplers_version": CONFIG_VERSION}
-    return {key: value.tolist() if hasattr(value, "tolist") else value for key, value in config.items()}
+    method = default_method if config["method"] is None else config["method"]
+    config["method"], config["grid"] = resolve_names(method, config["grid"])
+    return {key: _plain(value) for key, value in config.items()}

@@ -1,155 +1,132 @@
 """The diffusers scheduler protocol, over the engine."""
 
 import copy
-import warnings
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, ClassVar
+import weakref
+from collections.abc import Callable, Sequence
+from threading import get_ident
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from diffusers.configuration_utils import ConfigMixin
-from diffusers.schedulers.scheduling_utils import SchedulerMixin
 from torch import Tensor
 
-from expsamplers.core.grids import within
 from expsamplers.core.plan import Plan
-from expsamplers.core.schedules import DiscreteVP, FlowMatching
-from expsamplers.planning.calibration import Calibration
-from expsamplers.planning.planner import Solver, choose_plan
-from expsamplers.planning.request import Request
-from expsamplers.runtime.engine import Engine, RunState
-from expsamplers.runtime.noise import Generators, NoiseSource, check_seed
+from expsamplers.core.schedules import Schedule
+from expsamplers.planning.planner import choose_plan
+from expsamplers.runtime.engine import Engine, Run, RunState
+from expsamplers.runtime.noise import Generators, NoiseSource
 from expsamplers.runtime.trial import Trial
 from expsamplers.scheduler import compiled
-from expsamplers.scheduler import config as configs
+from expsamplers.scheduler.base import ConfiguredScheduler
+from expsamplers.scheduler.caller import Caller
+from expsamplers.scheduler.course import Chooser, Course, lay_out
 from expsamplers.scheduler.output import CompiledStepOutput, StepOutput
-from expsamplers.scheduler.timeline import Timeline
+from expsamplers.scheduler.refusals import check_pipeline
+from expsamplers.scheduler.stock import Config
+from expsamplers.scheduler.timeline import SHARED, Timeline
 
-_SHARED = "Call set_timesteps() before each run, and give each concurrent request its own scheduler.fork()."
+Scheduler = TypeVar("Scheduler", bound="ExpScheduler")
 
 
-class ExpScheduler(SchedulerMixin, ConfigMixin):
-    """A drop-in diffusers scheduler: `pipe.scheduler = ExpScheduler.from_config(pipe.scheduler.config)`.
+class _Setup(NamedTuple):
+    """What stays the same from a run's first step to its last."""
 
-    `from_config` and the constructor take these options, and the stock keys that describe a model
+    course: Course
+    timeline: Timeline
+    thread: int
+    engine: Engine
+    begin_index: int | None = None
+
+
+class ExpScheduler(ConfiguredScheduler):
+    """A drop-in diffusers scheduler: `es.attach(pipe)`, or `ExpScheduler.from_config(pipe.scheduler.config)`.
+
+    `attach`, `from_config` and the constructor take these options, and the stock keys that describe a model
     (`prediction_type`, `beta_schedule`, `rescale_betas_zero_snr`, `shift`, `thresholding`, …).
 
     Args:
         method: A key of `METHODS`, or a UI's name such as "DPM++ 2M Karras". None chooses.
         grid: A key of `GRIDS`. None follows the sigmas that a pipeline sends, and otherwise chooses.
-        calibration: A `Calibration`, used for the numbers of steps that it covers.
+        calibration: A `Calibration`, the path of its file, or a Hub repository that holds it.
+        guidance: The guidance scale, for a loop of your own. None reads it from each call of the pipeline.
+        distilled: Whether the model is distilled for few steps. None tells from the config and the call.
         seed: For a stochastic method, where the pipeline passes no generator: one seed, or one per image.
         denoise_final: End at σ = 0. Otherwise end at the schedule's lowest level.
-        integer_timesteps: Round the grid, for a model with a learned time table.
+        integer_timesteps: Round the grid, for a loop that casts its timesteps.
         clamp_x0: Clamp each predicted x0 to ± this value. For pixel-space models only.
         noise_schedule: "betas", "flow" or "edm", where the config does not tell.
+        tuning: The edition of the default's constants. A saved config keeps its edition, and so its pictures.
     """
 
     order = 1  # diffusers' name for model calls per timestep
     init_noise_sigma = 1.0
-    default_method: ClassVar[str | None] = None
     on_step: Callable[[Tensor], Any] | None = None  # is shown each new state; the one hook that all pipelines reach
     trial: Trial | None = None  # set by a calibration, on a scheduler of its own
-    _compatibles = list(configs.STOCK_CLASSES)  # noqa: RUF012
 
-    def __init__(self, **keywords: Any) -> None:
-        self._configure({}, keywords)
+    # A run is one value that is replaced and never changed, so any copy of a scheduler, or of its __dict__, holds.
+    _run: tuple[_Setup, RunState, tuple[Tensor, ...]] | None = None
+    _pipeline: weakref.ref[Any] | None = None
 
-    @classmethod
-    def from_config(cls, config: Any = None, return_unused_kwargs: bool = False, **keywords: Any) -> Any:
-        """Take the model's facts from any supported scheduler's config, and the options from `keywords`."""
-        if not isinstance(config, Mapping):
-            raise TypeError(f"from_config needs a config such as pipe.scheduler.config, not a {type(config).__name__}")
-        inherited = dict(config)
-        # A solver that was chosen earlier must not override the one that is chosen now.
-        if "method" in keywords or inherited.get("_class_name", cls.__name__) != cls.__name__:
-            inherited.update(method=None, grid=None, calibration=None)
-        elif "grid" in keywords:
-            inherited.update(calibration=None)
-        scheduler = cls.__new__(cls)
-        scheduler._configure(inherited, keywords)
-        return (scheduler, {}) if return_unused_kwargs else scheduler
-
-    @classmethod
-    def from_pretrained(
-        cls,
-        pretrained_model_name_or_path: Any,
-        subfolder: str | None = None,
-        return_unused_kwargs: bool = False,
-        **keywords: Any,
-    ) -> Any:
-        """Load a saved scheduler config, ours or a stock one."""
-        for tensor_option in ("torch_dtype", "dtype", "variant", "use_safetensors"):
-            keywords.pop(tensor_option, None)  # commonly passed to every component, and no concern of a scheduler's
-        config, keywords = cls.load_config(
-            pretrained_model_name_or_path, subfolder=subfolder, return_unused_kwargs=True, **keywords
-        )
-        if "_expsamplers_version" in config and cls.default_method is None:
-            config["_class_name"] = cls.__name__  # the base class opens what any subclass saved, solver and all
-        return cls.from_config(config, return_unused_kwargs, **keywords)
-
-    def _configure(self, inherited: configs.Config, keywords: configs.Config) -> None:
-        config = configs.complete(inherited, keywords)
-        calibration = config["calibration"]
-        if calibration is not None and not isinstance(calibration, Calibration):
-            calibration = Calibration.from_dict(calibration)
-        check_seed(config["seed"])
-        method = config["method"] if config["method"] is not None else self.default_method
-        self._solver = Solver(method, config["grid"], calibration)
-        if not isinstance(self._solver.method, str | None):
-            raise TypeError("a scheduler's config is saved as JSON, so its method must be a name")
-        config.update(method=self._solver.method, grid=self._solver.grid, _class_name=type(self).__name__)
-        self.register_to_config(**{**config, "calibration": calibration and calibration.to_dict()})
-
-        self.schedule = configs.read_schedule(config)
-        self.prediction = configs.read_prediction(config)
-        self.schedule.check_prediction(self.prediction, self.schedule.level(self.schedule.t_max))
-        if calibration:
-            calibration.check(self.schedule)
-        self._threshold = configs.read_threshold(config)
-        self._learns_variance = str(config["variance_type"]).startswith("learned")
-        self._is_stochastic = self._solver.method_for(Request(self.schedule, 1)).stochastic
+    def configure(self, inherited: Config, keywords: Config) -> None:
+        super().configure(inherited, keywords)
+        self._is_stochastic = self._settings.solver.is_stochastic
         self._handle = compiled.register(self)
-        self._reset()
+        self._unfinished: set[int] = set()  # the threads that began a run
 
-    def _reset(self) -> None:
-        self.num_inference_steps: int | None = None
-        self.begin_index: int | None = None
-        self.plan: Plan | None = None
-        self._first_index: int | None = None
-        self._engine: Engine | None = None
-        self.state = RunState()
-        self._timeline: Timeline | None = None
-        self._streams: tuple[Tensor, ...] = ()
-        times = np.linspace(self.schedule.t_max, self.schedule.t_min, self.config["num_train_timesteps"])
-        self.timesteps = torch.tensor(self._model_time(times), dtype=torch.float32)
-        self.sigmas = self._sigmas(*self.schedule.alpha_sigma(times))
+    def serve(self, pipe: Any) -> None:
+        """Refuse a pipeline that this scheduler would mislead, and remember one that it suits. `attach` calls this."""
+        self._check(Caller(pipe))
+        self.schedule.check_prediction(self.prediction, self.schedule.level(self.schedule.t_max))
+        self._pipeline = weakref.ref(pipe)
 
-    def fork(self) -> Any:
+    def _check(self, caller: Caller) -> None:
+        check_pipeline(type(caller.pipe))
+        if calibration := self.settings.solver.calibration:
+            calibration.check_architecture(caller.architecture)
+
+    def fork(self: Scheduler) -> Scheduler:
         """An independent scheduler with the same settings, for another request. It shares no run state."""
         twin = copy.copy(self)
-        twin._reset()
+        twin._run, twin._unfinished, twin._pipeline = None, set(), self._pipeline
+        twin.reset_tables()
         return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_pipeline": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
         self._handle = compiled.register(self)
 
-    def __len__(self) -> int:
-        return int(self.config["num_train_timesteps"])
+    @property
+    def schedule(self) -> Schedule:
+        """The model's noise schedule, with the shift of the latest run."""
+        return self.settings.schedule_at(self._run and self._run[0].course.mu)
 
     @property
-    def alphas_cumprod(self) -> Tensor:
-        """α² at each training timestep of a beta schedule."""
-        if not isinstance(self.schedule, DiscreteVP):
-            raise AttributeError("only a beta schedule has alphas_cumprod")
-        return torch.tensor(self.schedule.alphas_cumprod, dtype=torch.float32)
+    def plan(self) -> Plan | None:
+        """The plan of the latest run. Its `reason` says what it is, and why it was chosen."""
+        return self._run[0].course.plan if self._run else None
+
+    @property
+    def num_inference_steps(self) -> int | None:
+        """The number of timesteps of the latest run."""
+        return len(self._run[0].timeline.values) if self._run else None
+
+    @property
+    def begin_index(self) -> int | None:
+        """What `set_begin_index` was given."""
+        return self._run[0].begin_index if self._run else None
 
     @property
     def step_index(self) -> int | None:
         """The position of the next model call, once the run has begun."""
-        return None if self._first_index is None or self._engine is None else self._first_index + self.state.call
+        return self._run[0].course.start + self._run[1].call if self._run and self._run[1].call else None
+
+    @property
+    def _choose(self) -> Chooser:
+        trial = self.trial
+        return (lambda request, _: trial.choose(request)) if trial else choose_plan
 
     def set_timesteps(
         self,
@@ -160,53 +137,60 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
         mu: float | None = None,
     ) -> None:
         """Begin a run of `num_inference_steps` model calls, or one on the given `timesteps` or `sigmas`."""
-        schedule = self.schedule
-        is_flow = isinstance(schedule, FlowMatching)
-        if is_flow:
-            if self.config.get("use_dynamic_shifting") and mu is None and timesteps is None:
-                raise ValueError("this model shifts its noise levels with the resolution, so set_timesteps needs mu=")
-            schedule = configs.read_schedule(self.config, mu)
-        if timesteps is not None and self.config.get("invert_sigmas"):
-            timesteps = self._model_time(torch.as_tensor(timesteps).cpu().numpy()).tolist()
-        self._request = replace(
-            Request.read(schedule, num_inference_steps, timesteps, sigmas, self.config["denoise_final"]),
-            times_are_default=is_flow and sigmas is not None,
-            time_format="int64" if self.config["integer_timesteps"] else "float32",
-        )
-        plan = self.trial.choose(self._request) if self.trial else choose_plan(self._request, self._solver)
+        caller = Caller.find(self, self._pipeline and self._pipeline())
+        self._check(caller)
+        course = lay_out(self.settings, caller, num_inference_steps, timesteps, sigmas, mu, self._choose)
+        dtype = torch.int64 if course.request.time_format == "int64" else torch.float32
+        run = self._run
+        timeline = Timeline.of(course.timesteps, dtype, device, run[0].timeline if run else None)
+        self._unfinished.add(get_ident())
+        self._publish(course, timeline)
 
-        self.schedule, self.plan, self.num_inference_steps = schedule, plan, len(plan.rows)
-        self.begin_index = self._first_index = None
-        self.state, self._streams = RunState(), ()
-        self._engine = self._make_engine(plan)
-        times, alphas, sigmas_ = np.array(plan.levels).T
-        dtype = torch.int64 if self.config["integer_timesteps"] else torch.float32
-        self._timeline = Timeline(self._model_time(times[:-1]).tolist(), dtype, device, self._timeline)
-        self.timesteps, self.sigmas = self._timeline.tensor, self._sigmas(alphas, sigmas_)
-        self._engine.upload(self.timesteps.device)
+    def _publish(self, course: Course, timeline: Timeline, begin_index: int | None = None) -> None:
+        engine = self._engine(course)
+        engine.upload(timeline.tensor.device)
+        self._run = _Setup(course, timeline, get_ident(), engine, begin_index), RunState(), ()
+        _, alphas, sigmas = np.array(course.levels).T
+        self.timesteps = timeline.tensor
+        self.sigmas = torch.tensor(course.settings.sigmas(alphas, sigmas), dtype=torch.float32)
 
-    def _make_engine(self, plan: Plan) -> Engine:
+    def _engine(self, course: Course) -> Engine:
         taps = (self.trial.observer, self.trial.rows) if self.trial else ()
-        return Engine(plan, self.schedule, self.prediction, self._threshold, *taps)
-
-    def _model_time(self, t: np.ndarray) -> np.ndarray:
-        """From the schedule's time to the model's, or back. Mochi's runs the other way."""
-        return self.schedule.t_max - t if self.config.get("invert_sigmas") else t
-
-    def _sigmas(self, alpha: np.ndarray, sigma: np.ndarray) -> Tensor:
-        if isinstance(self.schedule, FlowMatching):
-            return torch.tensor(alpha if self.config.get("invert_sigmas") else sigma, dtype=torch.float32)
-        return torch.tensor(sigma / np.maximum(alpha, 1e-12), dtype=torch.float32)
+        return Engine(
+            course.plan, course.request.schedule, course.settings.prediction, course.settings.threshold, *taps
+        )
 
     def set_begin_index(self, begin_index: int = 0) -> None:
         """Start the run at this position of `timesteps`, as img2img does."""
-        if self.plan and not 0 <= begin_index <= len(self.plan.rows):
-            raise ValueError(f"begin index {begin_index} is outside this run of {len(self.plan.rows)} steps")
-        self.begin_index = int(begin_index)
+        if run := self._run:
+            if not 0 <= begin_index <= len(run[0].timeline.values):
+                raise ValueError(
+                    f"begin index {begin_index} is outside this run of {len(run[0].timeline.values)} steps"
+                )
+            self._check_thread(run[0])
+            self._run = run[0]._replace(begin_index=int(begin_index)), *run[1:]
 
-    def scale_model_input(self, sample: Tensor, timestep: Any = None) -> Tensor:
-        """The sample itself: latents stay at unit scale."""
-        return sample
+    def _check_thread(self, setup: _Setup) -> None:
+        if setup.thread != get_ident() and get_ident() in self._unfinished:
+            raise RuntimeError(f"another thread began a run on this scheduler. {SHARED}")
+
+    def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Tensor | float) -> Tensor:
+        """α·original_samples + σ·noise, at one timestep or one per sample, on or off the grid.
+
+        Noising for the timestep at `begin_index` shows that a loop edits a picture. The published timesteps then
+        move, in place, so that the edit starts where it would under the replaced scheduler.
+        """
+        if (run := self._run) and not run[1].call and run[0].course.may_move and (start := run[0].begin_index):
+            setup, times = run[0], torch.as_tensor(timesteps)
+            if (
+                times.numel()
+                and start < len(setup.timeline.values)
+                and bool((times == setup.timeline.values[start]).all())
+            ):
+                course = setup.course.for_edit(start, self._choose)
+                self._publish(course, setup.timeline.moved(course.timesteps), start)
+                timesteps = self.timesteps[start]
+        return super().add_noise(original_samples, noise, timesteps)
 
     def step(
         self,
@@ -217,85 +201,54 @@ class ExpScheduler(SchedulerMixin, ConfigMixin):
         use_clipped_model_output: bool | None = None,
         generator: Generators = None,
         return_dict: bool = True,
-    ) -> Any:
+        per_token_timesteps: Tensor | None = None,
+    ) -> StepOutput | CompiledStepOutput:
         """Advance `sample` to the next timestep, in its own dtype and on its own device.
 
         The result is (prev_sample, pred_original_sample), by index or by name, whatever `return_dict` is.
-        `eta` adds noise to `ddim`. `use_clipped_model_output` has no effect: ε always follows a clamped x0.
+        As in diffusers, only `ddim` uses `eta`. `use_clipped_model_output` has no effect: ε follows a clamped x0.
         """
+        if per_token_timesteps is not None:
+            raise ValueError("per_token_timesteps is not supported: a plan takes all tokens through the same levels")
         if torch.compiler.is_compiling():
-            if eta or (generator is not None and self._is_stochastic):
+            if (eta and self._settings.solver.method == "ddim") or (generator is not None and self._is_stochastic):
                 raise ValueError("a compiled step takes no eta or generator; use a stochastic method and seed=")
             return CompiledStepOutput(*compiled.step(self._handle, model_output, torch.as_tensor(timestep), sample))
-        engine, timeline = self._engine, self._timeline
-        if engine is None or timeline is None:
-            raise RuntimeError(f"step() was called outside a run. {_SHARED}")
-        if self._first_index is None:
-            engine = self._begin(engine, timeline, timestep, sample, eta)
-        assert self._first_index is not None
-        index = self._first_index + self.state.call
-        if index >= len(timeline.values):
-            raise RuntimeError(f"this run's {len(timeline.values)} steps are done. {_SHARED}")
-        if timeline.contradicts(timestep, index):
-            raise RuntimeError(
-                f"step() got timestep {timestep}, but the next one is {timeline.values[index]}. {_SHARED}"
-            )
-        if self._learns_variance and model_output.shape[1] == 2 * sample.shape[1]:
-            model_output = model_output[:, : sample.shape[1]]
-        noise = NoiseSource(self.config["seed"], generator, self._streams)
-        prev_sample, prediction = engine.step(self, sample, model_output, noise)
-        self._streams = noise.streams
+        # Taken out whole, so that no other thread steps it, and so that the engine can reuse the state's memory.
+        taken = self.__dict__.pop("_run", None)
+        if taken is None:
+            raise RuntimeError(f"step() was called outside a run. {SHARED}")
+        run = Run()
+        setup, run.state, streams = taken
+        del taken
+        try:
+            if setup.thread != get_ident():
+                self._check_thread(setup)
+            call = run.state.call
+            if call <= 0:
+                setup = self._begin(setup, call, timestep, sample, eta)
+            course, timeline, _, engine, _ = setup
+            timeline.check(timestep, len(course.skipped) + call)
+            if course.settings.learns_variance and model_output.shape[1] == 2 * sample.shape[1]:
+                model_output = model_output[:, : sample.shape[1]]
+            if engine.draws_noise:
+                noise = NoiseSource(course.settings.config["seed"], generator, streams)
+                prev_sample, prediction = engine.step(run, sample, model_output, noise)
+                streams = noise.streams
+            else:
+                prev_sample, prediction = engine.step(run, sample, model_output)
+        finally:
+            self.__dict__.setdefault("_run", (setup, run.state, streams))
+        if call + 1 == engine.calls:
+            self._unfinished.discard(setup.thread)
         if self.on_step:
             self.on_step(prev_sample)
         return StepOutput.of(prev_sample, prediction)
 
-    def _begin(
-        self, engine: Engine, timeline: Timeline, timestep: Tensor | float, sample: Tensor, eta: float
-    ) -> Engine:
-        """Find where the run starts. From anywhere but the top, it needs a plan that has no history yet."""
-        first = timeline.locate(timestep) if self.begin_index is None else self.begin_index
-        if (first or eta) and first < len(timeline.values):
-            if self.trial:
-                raise ValueError("a calibration runs from pure noise: calls cannot use eta or a strength below 1")
-            rest = choose_plan(self._request.on(engine.plan.levels[first:]), replace(self._solver, eta=eta))
-            self._engine = engine = self._make_engine(rest)
-        calibration = self._solver.calibration
-        if calibration and tuple(sample.shape[1:]) != calibration.latent_shape:
-            warnings.warn(
-                f"the calibration was fitted on latents of shape {calibration.latent_shape}, not "
-                f"{tuple(sample.shape[1:])}; check it at this size with `expsamplers compare`",
-                stacklevel=3,
-            )
-        self._first_index = first
-        return engine
-
-    def add_noise(self, original_samples: Tensor, noise: Tensor, timesteps: Tensor | float) -> Tensor:
-        """α·original_samples + σ·noise, at one timestep or one per sample, on or off the grid."""
-        alpha, sigma = self._alpha_sigma(timesteps, original_samples, noise)
-        return (alpha * original_samples + sigma * noise).to(original_samples.dtype)
-
-    def scale_noise(self, sample: Tensor, timestep: Tensor | float, noise: Tensor) -> Tensor:
-        """`add_noise`, as flow pipelines spell it."""
-        return self.add_noise(sample, noise, timestep)
-
-    def get_velocity(self, sample: Tensor, noise: Tensor, timesteps: Tensor | float) -> Tensor:
-        """The training target α·noise − σ·sample; for a flow, noise − sample."""
-        alpha, sigma = self._alpha_sigma(timesteps, sample, noise)
-        if isinstance(self.schedule, FlowMatching):
-            return sample - noise if self.config.get("invert_sigmas") else noise - sample
-        return (alpha * noise - sigma * sample).to(sample.dtype)
-
-    def _alpha_sigma(self, timesteps: Tensor | float, like: Tensor, noise: Tensor) -> Tensor:
-        try:
-            batch = torch.broadcast_shapes(like.shape, noise.shape)[0]
-        except RuntimeError as error:
-            raise ValueError(
-                f"noise of shape {tuple(noise.shape)} does not fit samples of {tuple(like.shape)}"
-            ) from error
-        times = self._model_time(np.array(torch.as_tensor(timesteps).flatten().tolist(), dtype=np.float64))
-        if len(times) not in (1, batch):
-            raise ValueError(f"{len(times)} timesteps do not match a batch of {batch}")
-        times = within(times, *self.schedule.domain, "timesteps", slack=0.005)  # bfloat16 rounds 999 to 1000
-        dtype = torch.promote_types(like.dtype, torch.float32)
-        columns = torch.tensor(np.array(self.schedule.alpha_sigma(times)), dtype=dtype, device=like.device)
-        return columns.view(2, -1, *[1] * (like.ndim - 1))
+    def _begin(self, setup: _Setup, call: int, timestep: Tensor | float, sample: Tensor, eta: float) -> _Setup:
+        """Find where the run starts. From anywhere unforeseen, it needs a plan that has no history yet."""
+        if call < 0:
+            raise RuntimeError(f"a step of this run failed. {SHARED}")
+        start = setup.timeline.locate(timestep, setup.begin_index)
+        course = setup.course.begun(start, eta, tuple(sample.shape[1:]), self._choose)
+        return setup if course is setup.course else setup._replace(course=course, engine=self._engine(course))

@@ -1,55 +1,80 @@
 """The published timesteps, and where on them a pipeline is."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+SHARED = "Call set_timesteps() before each run, and give each concurrent request its own scheduler.fork()."
 
-class Timeline:
+
+class Timeline(NamedTuple):
     """Pipelines hand back elements of the tensor that we published. Such an element's address gives its
     position, with no read from the device.
+
+    Attributes:
+        previous: The one before, whose loop is recognised too: it may belong to another request.
+        has_moved: Whether the values were changed after they were published.
     """
 
-    def __init__(self, values: list[float], dtype: torch.dtype, device: Any, previous: "Timeline | None") -> None:
-        self.values = values
-        self.tensor = torch.tensor(values, dtype=torch.float64).to(dtype).to(device)
-        # A loop over the tensor before this one is recognised too: it may belong to another request.
-        self._published: list[tuple[Tensor, list[float]]] = [
-            (self.tensor, values),
-            *(previous._published[:1] if previous else ()),
-        ]
-        self._is_integer_scale = max(values) > 10
+    values: list[float]
+    tensor: Tensor
+    previous: "Timeline | None" = None
+    has_moved: bool = False
 
-    def _by_address(self, timestep: Tensor) -> tuple[list[float], int] | None:
-        address = timestep.data_ptr()
-        for tensor, values in self._published:
-            index = (address - tensor.data_ptr()) // tensor.element_size()
-            if 0 <= index < len(values):
-                return values, index
-        return None
+    @classmethod
+    def of(
+        cls, values: list[float], dtype: torch.dtype, device: str | torch.device | None, previous: "Timeline | None"
+    ) -> "Timeline":
+        tensor = torch.tensor(values, dtype=torch.float64).to(dtype).to(device)
+        return cls(values, tensor, previous and previous._replace(previous=None))
+
+    def moved(self, values: list[float]) -> "Timeline":
+        """Overwrite the tensor, and with it the slices that a loop has taken."""
+        with torch.inference_mode(self.tensor.is_inference()):
+            self.tensor.copy_(torch.tensor(values))
+        return self._replace(values=values, has_moved=True)
+
+    def _position(self, timestep: Tensor) -> int | None:
+        index = (timestep.data_ptr() - self.tensor.data_ptr()) // self.tensor.itemsize
+        return index if 0 <= index < len(self.values) else None
 
     def _is_near(self, value: float, index: int) -> bool:
         """Callers round timesteps to integers or to bfloat16."""
-        return abs(value - self.values[index]) <= max(0.005 * abs(value), 1.0 if self._is_integer_scale else 1e-3)
+        is_integer_scale = max(self.values[0], self.values[-1]) > 10
+        return abs(value - self.values[index]) <= max(0.005 * abs(value), 1.0 if is_integer_scale else 1e-3)
 
-    def locate(self, timestep: Tensor | float) -> int:
+    def locate(self, timestep: Tensor | float, begin_index: int | None) -> int:
         """The position of a run's first timestep. This may read one value from the device."""
+        if begin_index == len(self.values):
+            raise RuntimeError(f"this run has no step left. {SHARED}")
+        if begin_index is not None and not self.has_moved:
+            return begin_index
         if isinstance(timestep, Tensor):
-            found = self._by_address(timestep)
-            if found and found[0] is self.values:
-                return found[1]
+            if (position := self._position(timestep)) is not None:
+                return position
             timestep = timestep.flatten()[0].item()
+        if begin_index is not None and not self._is_near(timestep, begin_index):
+            raise ValueError("add_noise moved the timesteps to suit this edit; read scheduler.timesteps after it")
         # Of two calls at one level, the later begins a step.
         index = len(self.values) - 1 - int(np.abs(np.array(self.values[::-1]) - timestep).argmin())
         if not self._is_near(timestep, index):
             raise ValueError(f"timestep {timestep} is not one of scheduler.timesteps")
-        return index
+        return index if begin_index is None else begin_index
 
-    def contradicts(self, timestep: Tensor | float, index: int) -> bool:
-        """Whether `timestep` is known, without a read from the device, not to be the one at `index`."""
+    def check(self, timestep: Tensor | float, index: int) -> None:
+        """Refuse a timestep that is known, without a read from the device, not to be the one at `index`."""
+        values = self.values
+        if index >= len(values):
+            raise RuntimeError(f"this run's {len(values)} steps are done. {SHARED}")
         if not isinstance(timestep, Tensor):
-            return not self._is_near(timestep, index)
-        found = self._by_address(timestep)
-        return found is not None and found[0][found[1]] != self.values[index]
+            is_right = self._is_near(timestep, index)
+        elif (position := self._position(timestep)) is not None:
+            is_right = values[position] == values[index]
+        elif self.previous and (position := self.previous._position(timestep)) is not None:
+            is_right = self.previous.values[position] == values[index]
+        else:
+            return
+        if not is_right:
+            raise RuntimeError(f"step() got timestep {timestep}, but the next one is {values[index]}. {SHARED}")
