@@ -33,4 +33,15 @@ from .scheduler import SchedulerMixin as SchedulerMixin  # diffusers looks for i
 from .scheduler.output import StepOutput as StepOutput
 
 __version__: str
+from .api import compare as compare
+from .evaluation.report import Comparison as Comparison
+from .evaluation.results import Measurement as Measurement
+from .kdiffusion import KSampler as KSampler
+from .kdiffusion import k_sampler as k_sampler
+from .kdiffusion import k_sigmas as k_sigmas
+from .methods import Multistep as Multistep
+from .methods import RungeKutta as RungeKutta
+from .methods.churn import Churn as Churn
+from .planning.fits import Match as Match
+from .planning.names import register_method as register_method
 from .scheduler.attaching import attach as attach

@@ -10,6 +10,11 @@ from expsamplers.core.schedules import Level, Schedule
 from expsamplers.runtime.guidance import Model
 
 
+def _float64_device(x: Tensor) -> torch.device:
+    """MPS has no float64."""
+    return torch.device("cpu") if x.is_mps else x.device
+
+
 class AnalyticModel(nn.Module):
     """`model(x, t)` from exact posterior means, computed in float64 and returned in the dtype of `x`."""
 
@@ -23,13 +28,18 @@ class AnalyticModel(nn.Module):
 
     def forward(self, x: Tensor, t: Tensor | float, label: Tensor | None = None) -> Tensor:
         """The output for the samples `x` at `t`, which is one time or one per sample."""
-        times, positions = torch.as_tensor(t, dtype=torch.float64).reshape(-1).unique(return_inverse=True)
+        device = _float64_device(x)
+        times, positions = (
+            torch.as_tensor(t, device="cpu", dtype=None if isinstance(t, Tensor) else torch.float64)
+            .reshape(-1)
+            .unique(return_inverse=True)
+        )
         levels = self.schedule.levels(times.tolist())
         table = [(level.alpha, level.sigma, *self.schedule.output_form(self.prediction, level)) for level in levels]
-        columns = torch.tensor(table, dtype=torch.float64, device=x.device)[positions].T
+        columns = torch.tensor(table, dtype=torch.float64)[positions].T.to(device)
         alpha, sigma, p, q = columns.reshape(4, -1, *[1] * (x.ndim - 1))
-        x0, noise = self.posterior(x.double(), alpha, sigma, label)
-        return (p * x0 + q * noise).to(x.dtype)
+        x0, noise = self.posterior(x.to(device).double(), alpha, sigma, None if label is None else label.to(device))
+        return (p * x0 + q * noise).to(x.dtype).to(x.device)
 
 
 class TwoPoints(AnalyticModel):
@@ -62,7 +72,7 @@ class Gaussian(AnalyticModel):
     def solution(self, x: Tensor, start: Level, end: Level) -> Tensor:
         """Where the ODE takes `x`: it keeps each coordinate's z-score."""
         (mean, std), (end_mean, end_std) = self.marginal(start), self.marginal(end)
-        return end_mean + end_std / std * (x.double() - mean)
+        return end_mean + end_std / std * (x.to(_float64_device(x)).double() - mean)
 
 
 class GaussianMixture(AnalyticModel):
@@ -85,15 +95,20 @@ class GaussianMixture(AnalyticModel):
     ) -> None:
         super().__init__(schedule, prediction)
         self.std = std
-        self.register_buffer("means", means.double())
+        self.register_buffer("means", means)
         self.register_buffer("classes", torch.arange(len(means)) if classes is None else torch.tensor(classes))
 
     def posterior(self, x: Tensor, alpha: Tensor, sigma: Tensor, label: Tensor | None) -> tuple[Tensor, Tensor]:
-        means, variance = self.means.double().reshape(len(self.means), -1), (alpha * self.std) ** 2 + sigma**2
+        means, variance = (
+            self.means.to(x.device).double().reshape(len(self.means), -1),
+            (alpha * self.std) ** 2 + sigma**2,
+        )
         a = alpha.reshape(-1, 1)
         logits = a * (x.reshape(len(x), -1) @ means.T - a * means.square().sum(1) / 2) / variance.reshape(-1, 1)
         if label is not None:
-            logits = logits.masked_fill((label[:, None] >= 0) & (label[:, None] != self.classes), -math.inf)
+            logits = logits.masked_fill(
+                (label[:, None] >= 0) & (label[:, None] != self.classes.to(x.device)), -math.inf
+            )
         mean = (logits.softmax(1) @ means).view(x.shape)
         pull = (x - alpha * mean) / variance
         return mean + alpha * self.std**2 * pull, sigma * pull

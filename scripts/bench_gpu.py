@@ -16,6 +16,19 @@ import expsamplers as es
 
 DTYPE = torch.float16 if CUDA else torch.float32
 
+SDXL_UNET = {
+    "block_out_channels": (320, 640, 1280),
+    "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+    "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+    "transformer_layers_per_block": (1, 2, 10),
+    "attention_head_dim": (5, 10, 20),
+    "cross_attention_dim": 2048,
+    "use_linear_projection": True,
+    "addition_embed_type": "text_time",
+    "addition_time_embed_dim": 256,
+    "projection_class_embeddings_input_dim": 2816,
+}
+
 
 def text_unet(name: str) -> tuple[Any, torch.Tensor, dict[str, Any]]:
     """A UNet with the architecture of SD 1.5 or SDXL, its latents, and its conditioning for a guided batch."""
@@ -24,18 +37,7 @@ def text_unet(name: str) -> tuple[Any, torch.Tensor, dict[str, Any]]:
     added = {}
     if name == "SDXL":
         size, added = 128, {"added_cond_kwargs": {"text_embeds": random(2, 1280), "time_ids": random(2, 6)}}
-        config = {
-            "block_out_channels": (320, 640, 1280),
-            "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
-            "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
-            "transformer_layers_per_block": (1, 2, 10) if CUDA else 1,
-            "attention_head_dim": (5, 10, 20) if CUDA else 2,
-            "cross_attention_dim": 2048,
-            "use_linear_projection": True,
-            "addition_embed_type": "text_time",
-            "addition_time_embed_dim": 256,
-            "projection_class_embeddings_input_dim": 2816,
-        }
+        config = SDXL_UNET | ({} if CUDA else {"transformer_layers_per_block": 1, "attention_head_dim": 2})
     if not CUDA:
         config |= {"block_out_channels": (32,) * (3 if name == "SDXL" else 4), "layers_per_block": 1}
         size //= 4

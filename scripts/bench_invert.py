@@ -9,7 +9,7 @@ import expsamplers as es
 from expsamplers.evaluation.metrics import mean_error
 
 
-def stock_round_trip(pipe: diffusers.DDPMPipeline, images: torch.Tensor, steps: int, spacing: str) -> torch.Tensor:
+def stock_round_trip(pipe: diffusers.DiffusionPipeline, images: torch.Tensor, steps: int, spacing: str) -> torch.Tensor:
     x = images
     for scheduler_class in (diffusers.DDIMInverseScheduler, diffusers.DDIMScheduler):
         scheduler = scheduler_class.from_config(pipe.scheduler.config, clip_sample=False, timestep_spacing=spacing)
@@ -21,7 +21,7 @@ def stock_round_trip(pipe: diffusers.DDPMPipeline, images: torch.Tensor, steps: 
 
 @torch.no_grad()
 def main() -> None:
-    pipe = workloads.load_pipeline("cifar")
+    pipe = workloads.SETTINGS["cifar-epsilon-1"].pipeline()
     schedule = es.ExpScheduler.from_config(pipe.scheduler.config).schedule
 
     def model(x: torch.Tensor, t: torch.Tensor) -> torch.Tensor:

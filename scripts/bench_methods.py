@@ -5,16 +5,16 @@ import workloads
 from tabulate import tabulate
 
 import expsamplers as es
-from expsamplers.evaluation.comparison import REFERENCE_STEPS
+from expsamplers.evaluation.benchmark import REFERENCE_STEPS
 from expsamplers.evaluation.metrics import mean_error
-from expsamplers.evaluation.samplers import our_samplers, reference_sampler
+from expsamplers.evaluation.samplers import our_samplers
 
 METHODS = ("ddim", "dpm_2", "dpmpp_2m", "unipc_2", "unipc_3")
 
 
 def on_network(name: str, budgets: tuple[int, ...] = (5, 10, 20, 40)) -> str:
-    workload = workloads.load(name)
-    reference = workload.run_cached(reference_sampler(workload.config), REFERENCE_STEPS).latents
+    workload = workloads.SETTINGS[name].workload()
+    reference = workload.run_cached(workload.reference, REFERENCE_STEPS).latents
     rows = [
         [sampler.name, *(mean_error(workload.run(sampler, steps).latents, reference) for steps in budgets)]
         for sampler in our_samplers(METHODS)
@@ -41,4 +41,4 @@ def under_model_error(budgets: tuple[int, ...] = (5, 10, 20, 40, 160)) -> str:
 
 
 if __name__ == "__main__":
-    print(on_network("epsilon-1"), on_network("epsilon-7.5"), under_model_error(), sep="\n\n")
+    print(on_network("photos-epsilon-1"), on_network("photos-epsilon-7.5"), under_model_error(), sep="\n\n")

@@ -8,9 +8,11 @@ from typing import Any
 
 import diffusers
 import torch
-from timing import DEVICE, LATENTS, SD, medians, show, step_timer, timed
+from timing import DEVICE, LATENTS, SD, medians, show, timed
 
 import expsamplers as es
+from expsamplers.planning.derivation import derive_plan
+from expsamplers.planning.request import Request
 
 
 @torch.no_grad()
@@ -43,12 +45,15 @@ def main() -> None:
         pairs[f"sample(), 10 calls, {name}"] = (partial(es.sample, lambda x, t: x, x, steps=10, **options),)
         calibrate = partial(es.calibrate, lambda x, t: x.tanh(), 10, like=x, progress=False, **options)
         pairs[f"calibrate, 10 calls, {name}"] = (calibrate,)
-        fitted = es.ExpScheduler(**SD, prediction_type="sample", calibration=calibrate())
-        plain = diffusers.DPMSolverMultistepScheduler(**SD)
-        pairs[f"10 calibrated steps, {name}"] = step_timer(fitted, x, 10), step_timer(plain, x, 10)
+        pairs[f"k_sampler, 10 calls, {name}"] = (partial(es.k_sampler(), lambda x, sigma: x, x, es.k_sigmas(10)),)
+        pairs[f"compare, {name}"] = (partial(es.compare, lambda x, t: x.tanh(), like=x, progress=False, **options),)
+    model = es.toys.GaussianMixture(ours.schedule, torch.randn(40, 256))
+    (profile,) = es.calibrate(model, (), schedule=ours.schedule, like=torch.zeros(1, 256), progress=False).profiles
+    for count in (6, 16):
+        pairs[f"deriving a plan of {count} calls"] = (partial(derive_plan, profile, Request(ours.schedule, count)),)
     rows = []
     for name, actions in pairs.items():
-        rounds = 2 if name.startswith(("import", "calibrate")) else 15
+        rounds = 2 if name.startswith(("import", "calibrate", "compare")) else 15
         seconds = medians({str(index): timed(action) for index, action in enumerate(actions)}, rounds)
         rows.append([name, *(f"{value * 1e3:,.2f}" for value in seconds.values())])
     show("Overheads, with a model that costs nothing", ["", "Ours, ms", "Stock, ms"], rows)

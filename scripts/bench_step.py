@@ -1,7 +1,7 @@
 """The cost of one scheduler step, beside stock DPM++ 2M and UniPC in the same run, on a CUDA device if there is one."""
 
-import warnings
 from collections.abc import Callable
+from dataclasses import replace
 
 import click
 import diffusers
@@ -18,20 +18,20 @@ def calibration() -> es.Calibration:
     """Only the length of its rows matters here."""
     schedule = es.ExpScheduler(**SD).schedule
     model = es.toys.Gaussian(schedule)
-    return es.calibrate(model, CALIBRATED_STEPS, schedule=schedule, like=torch.zeros(8, 64), progress=False)
+    measured = es.calibrate(model, CALIBRATED_STEPS, schedule=schedule, like=torch.zeros(8, 64), progress=False)
+    return replace(measured, latent_shapes=tuple(shape[1:] for shape in LATENTS.values()))
 
 
 def memory_floor(latents: torch.Tensor) -> Callable[[], float]:
-    """Times four copies: the least traffic of the default's step, which reads six tensors and writes two."""
-    tensors = [latents.float().clone() for _ in range(8)]
-    return timed(lambda: [tensors[index].copy_(tensors[index + 4]) for index in range(4)])
+    """Times three copies, which is less traffic than the default's step needs: it reads five tensors and writes two."""
+    tensors = [latents.float().clone() for _ in range(6)]
+    return timed(lambda: [tensors[index].copy_(tensors[index + 3]) for index in range(3)])
 
 
 @click.command(help=__doc__)
 @click.option("--dtype", type=click.Choice(["float32", "float16", "bfloat16"]), default="float32")
 @torch.no_grad()
 def main(dtype: str) -> None:
-    warnings.filterwarnings("ignore", "the calibration was fitted")
     schedulers = {
         "DPM++ 2M": diffusers.DPMSolverMultistepScheduler(**SD),
         "UniPC-2": diffusers.UniPCMultistepScheduler(**SD),
@@ -52,7 +52,7 @@ def main(dtype: str) -> None:
         cells |= {ours: f"{cells[ours]}, {seconds[stock] / seconds[ours]:.1f}×" for ours, stock in STOCK_RIVAL.items()}
         rows.append(["×".join(map(str, shape)), *cells.values()])
     setting = f"{dtype} on {DEVICE}, torch {torch.__version__}, diffusers {diffusers.__version__}"
-    show(setting, ["Latent", *schedulers, "Four copies"], rows)
+    show(setting, ["Latent", *schedulers, "Three copies"], rows)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
-"""Train the small class-conditional UNet that the benchmarks use as their guided model.
+"""Train the small class-conditional UNets that the benchmarks use as guided models.
 
-Each class is one of scikit-image's bundled photographs (public domain or CC0), and each example a random
-16×16 crop of it. The network predicts v from the angle atan(σ/α), so it serves any noise schedule.
+Each predicts v from the angle atan(σ/α), so it serves any noise schedule. The photographs are those bundled with
+scikit-image (public domain or CC0).
 """
 
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import click
@@ -12,53 +13,117 @@ import skimage.data
 import torch
 from diffusers import UNet2DModel
 from PIL import Image
-from small_model import CLASSES, PHOTOGRAPHS, SIZE, WEIGHTS, predict_v
+from safetensors.torch import save_file
+from small_model import NETWORKS, SIZE, predict_v
+from torch import Tensor
+from torch.nn.functional import pixel_unshuffle
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from tqdm import trange
 
 BATCH = 64
 LABEL_DROPOUT = 0.15
-PHOTO_SIZE = 64  # a crop then shows a part of an object, not only texture
+PHOTOGRAPHS = (
+    "astronaut", "brick", "camera", "chelsea", "coffee", "coins", "hubble_deep_field", "retina", "rocket", "gravel",
+)  # fmt: skip
+COLOUR_PHOTOGRAPHS = (
+    "astronaut", "chelsea", "coffee", "hubble_deep_field", "retina", "rocket", "immunohistochemistry", "camera",
+)  # fmt: skip
+
+Batches = Callable[[], tuple[Tensor, Tensor]]
 
 
-def load_photographs() -> torch.Tensor:
-    """One square image in [-1, 1] per class."""
-    pictures = [Image.fromarray(getattr(skimage.data, name)()).convert("RGB") for name in PHOTOGRAPHS]
-    pixels = [bytearray(picture.resize((PHOTO_SIZE, PHOTO_SIZE)).tobytes()) for picture in pictures]
+def load_photographs(names: tuple[str, ...], size: int) -> Tensor:
+    """Square images in [-1, 1]."""
+    pictures = [Image.fromarray(getattr(skimage.data, name)()).convert("RGB") for name in names]
+    pixels = [bytearray(picture.resize((size, size)).tobytes()) for picture in pictures]
     stack = torch.stack([torch.frombuffer(data, dtype=torch.uint8) for data in pixels])
-    return stack.view(CLASSES, PHOTO_SIZE, PHOTO_SIZE, 3).permute(0, 3, 1, 2) / 127.5 - 1
+    return stack.view(len(names), size, size, 3).permute(0, 3, 1, 2) / 127.5 - 1
 
 
-def random_crops(photographs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    labels = torch.randint(CLASSES, (BATCH,))
-    top, left = torch.randint(PHOTO_SIZE - SIZE + 1, (2, BATCH))
-    windows = photographs.unfold(2, SIZE, 1).unfold(3, SIZE, 1)
-    crops = windows[labels, :, top, left]
+def random_crops(images: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Each image is a class."""
+    labels = torch.randint(len(images), (BATCH,))
+    top, left = torch.randint(images.shape[-1] - size + 1, (2, BATCH))
+    crops = images.unfold(2, size, 1).unfold(3, size, 1)[labels, :, top, left]
     return torch.where(torch.rand(BATCH, 1, 1, 1) < 0.5, crops, crops.flip(-1)), labels
 
 
+def photos(out: Path) -> Batches:
+    """16×16 crops of ten photographs. At 64 pixels, a crop shows a part of an object, not only texture."""
+    images = load_photographs(PHOTOGRAPHS, 64)
+    return lambda: random_crops(images, SIZE)
+
+
+def latents(out: Path) -> Batches:
+    """32×32 crops of 72 overlapping parts of photographs, as the whitened 4 principal components of each 2×2 patch."""
+    images = load_photographs(COLOUR_PHOTOGRAPHS, 128)
+    parts = images.unfold(2, 64, 32).unfold(3, 64, 32).permute(0, 2, 3, 1, 4, 5).flatten(0, 2)
+    patches = pixel_unshuffle(images, 2).movedim(1, -1).flatten(0, 2)
+    variances, directions = (each[..., -4:] for each in torch.linalg.eigh(patches.T.cov()))
+    mean, encoder = patches.mean(0), directions / variances.sqrt()
+    save_file({"weight": (directions * variances.sqrt()).contiguous(), "bias": mean}, out / "decoder.safetensors")
+
+    def batch() -> tuple[Tensor, Tensor]:
+        crops, labels = random_crops(parts, 2 * SIZE)
+        return ((pixel_unshuffle(crops, 2).movedim(1, -1) - mean) @ encoder).movedim(-1, 1), labels
+
+    return batch
+
+
+def shapes(out: Path) -> Batches:
+    """A star or polygon of 3 to 6 corners in one of 6 hues, at any place, size and angle, on a random gradient."""
+    y, x = torch.meshgrid(*[torch.linspace(-1, 1, SIZE)] * 2, indexing="ij")
+
+    def batch() -> tuple[Tensor, Tensor]:
+        labels = torch.randint(24, (BATCH,))
+        corners, hue = (3 + labels % 4).view(-1, 1, 1, 1), (labels // 4).view(-1, 1, 1, 1)
+        left, top, size, turn, depth, tint = torch.rand(6, BATCH, 1, 1, 1)
+        dx, dy = x - 0.8 * (left - 0.5), y - 0.8 * (top - 0.5)
+        edge = (0.35 + 0.35 * size) * (1 + (0.1 + 0.3 * depth) * (corners * dy.atan2(dx) + math.tau * turn).cos())
+        colour = 0.8 * (math.tau * ((hue + tint) / 6 + torch.arange(3).view(3, 1, 1) / 3)).cos()
+        base, across, down = 0.25 * torch.randn(3, BATCH, 3, 1, 1)
+        background = base + 0.6 * (across * x + down * y) + 0.04 * torch.randn(BATCH, 1, SIZE, SIZE)
+        return background.lerp(colour, (20 * (edge - dx.hypot(dy))).sigmoid()).clamp(-1, 1), labels
+
+    return batch
+
+
+DATA = {"photos": photos, "latents": latents, "shapes": shapes}
+BLOCKS = {
+    "photos": {"block_out_channels": (24, 48, 48)},
+    "latents": {"block_out_channels": (32, 48, 48)},
+    "shapes": {"block_out_channels": (24, 40, 56), "resnet_time_scale_shift": "scale_shift"},
+}
+
+
 @click.command(help=__doc__)
+@click.argument("name", type=click.Choice(list(DATA)))
 @click.option("--steps", default=8000, show_default=True, help="Optimiser steps.")
-@click.option("--out", default=WEIGHTS, type=click.Path(path_type=Path), help="Folder for the weights.")
-def main(steps: int, out: Path) -> None:
+@click.option("--out", type=click.Path(path_type=Path), help="Folder for the weights. [default: the repository's]")
+def main(name: str, steps: int, out: Path | None) -> None:
     torch.manual_seed(0)
-    photographs = load_photographs()
+    network = NETWORKS[name]
+    out = out or network.folder
+    out.mkdir(parents=True, exist_ok=True)
+    batch = DATA[name](out)
     unet = UNet2DModel(
         sample_size=SIZE,
-        block_out_channels=(24, 48, 48),
+        in_channels=network.channels,
+        out_channels=network.channels,
         layers_per_block=1,
         down_block_types=("DownBlock2D",) * 3,
         up_block_types=("UpBlock2D",) * 3,
         norm_num_groups=8,
-        num_class_embeds=CLASSES + 1,
+        num_class_embeds=network.classes + 1,
+        **BLOCKS[name],
     ).to(memory_format=torch.channels_last)
     average = AveragedModel(unet, multi_avg_fn=get_ema_multi_avg_fn(0.995))
     optimiser = torch.optim.AdamW(unet.parameters(), weight_decay=0.0, fused=True)
     learning_rate = torch.optim.lr_scheduler.OneCycleLR(optimiser, 3e-3, total_steps=steps, pct_start=0.05)
 
     for _ in (progress := trange(steps, mininterval=5)):
-        x0, labels = random_crops(photographs)
-        labels[torch.rand(BATCH) < LABEL_DROPOUT] = CLASSES
+        x0, labels = batch()
+        labels[torch.rand(BATCH) < LABEL_DROPOUT] = network.classes
         angle, noise = torch.rand(BATCH, 1, 1, 1) * math.pi / 2, torch.randn_like(x0)
         alpha, sigma = angle.cos(), angle.sin()
         v = predict_v(unet, alpha * x0 + sigma * noise, angle.flatten(), labels)

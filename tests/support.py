@@ -87,10 +87,10 @@ def toy_calibration():
 
 
 def small_run(kind, guidance, steps, **options):
-    """Ten images of the small trained network, on a seed that nothing is tuned on."""
+    """Twenty images of the small trained network, on a seed that nothing is tuned on."""
     pipe = small_model.load(kind)
     pipe.scheduler = es.ExpScheduler.from_config(pipe.scheduler.config, **options)
-    return pipe(list(range(10)), guidance, steps, seeded(900), output_type="latent").images
+    return pipe(2 * list(range(10)), guidance, steps, seeded(900), output_type="latent").images
 
 
 @functools.cache

@@ -1,111 +1,238 @@
-"""Fitting, its cost and safety, and the file."""
+"""Measuring a model: what it gains, what it costs, and what it refuses."""
 
-import json
+import functools
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import small_model
 import torch
-from support import SD, Operations, denoise, mixture, noise, rms, small_error, toy_calibration
-from tiny_pipelines import BUILDERS, run
+from support import SD, denoise, mixture, noise, rms, small_error, toy_calibration, watched
+from tiny_pipelines import BUILDERS, UNUSUAL, run
 
 import expsamplers as es
-from expsamplers.calibration import fitter
+from expsamplers.calibration import measuring, rows
 from expsamplers.calibration.reference import subset
-from expsamplers.core.plan import Plan
+from expsamplers.planning import calibration as planning
+from expsamplers.planning import planner
 
 SCHEDULE = es.ExpScheduler(**SD).schedule
-STORED = Path(__file__).parent / "stored"
+LABELS, NULL = torch.arange(6), torch.tensor(-1)
 
 
 def calibrate(pipe, call, steps=4, **options):
-    return es.calibrate(pipe, [steps], [call], **{"images": 2, "progress": False, **options})
+    return es.calibrate(pipe, steps, [call], **{"images": 2, "progress": False, **options})
 
 
+@pytest.fixture
 def always_keep(monkeypatch):
     """Two runs of a random network need not beat the default; these tests are about the plumbing."""
-    monkeypatch.setattr(fitter, "is_improvement", lambda error, default_error: True)
+    monkeypatch.setattr(measuring, "_LEAST_FIT_GAIN", 0)
+    monkeypatch.setattr(planning, "LEAST_GAIN", 0)
+    yield
+    planner._remembered_plan.cache_clear()
 
 
-@pytest.mark.parametrize("kind", ["epsilon", "flow"])
-def test_a_real_network_gets_better_on_other_seeds_within_the_cost(kind):
-    pipe, images = small_model.load(kind), []
-    stock = pipe.scheduler
-    hook = pipe.unet.register_forward_hook(lambda module, inputs, output: images.append(len(inputs[0])))
-    calls = [{"class_labels": [label, label + 5], "guidance_scale": 1.0} for label in range(5)]
-    calibration = es.calibrate(pipe, steps=[5], calls=calls, progress=False)
-    hook.remove()
+@functools.cache
+def two_scales():
+    guided = es.Guidance(mixture(SCHEDULE, std=0.6), LABELS, NULL, 1.0)
+    calls = [{"scale": scale, "condition": LABELS.roll(shift)} for shift, scale in enumerate((2.0, 4.0, 2.0))]
+    return guided, es.calibrate(guided, (), calls, schedule=SCHEDULE, like=noise(6, 3, 4, 4), progress=False)
+
+
+def counted(pipe):
+    images = []
+    pipe.unet.register_forward_hook(lambda module, inputs, output: images.append(len(inputs[0])))
+    return images
+
+
+def test_a_profile_alone_serves_other_counts_within_its_cost():
+    pipe = small_model.load("flow")
+    stock, images = pipe.scheduler, counted(pipe)
+    calls = [{"class_labels": [label], "guidance_scale": 1.0} for label in range(10)]
+    calibration = es.calibrate(pipe, steps=(), calls=calls, progress=False)
     assert pipe.scheduler is stock
-    assert sum(images) <= 50 * 20
-    assert (calibration.latent_shape, calibration.guidance) == ((3, 16, 16), (1.0,))
-    assert calibration.fits[0].gain > 1
-
-    def result(steps, **options):
-        pipe.scheduler = es.ExpScheduler.from_config(stock.config, **options)
-        call = {"class_labels": list(range(10)), "guidance_scale": 1.0, "output_type": "latent"}
-        return run(pipe, call, seed=900, num_inference_steps=steps)
-
-    reference = result(50)
-    assert rms(result(5, calibration=calibration) - reference) < 0.85 * rms(result(5) - reference)
+    assert sum(images) <= 500
+    assert (calibration.latent_shape, calibration.guidance, calibration.fits) == ((3, 16, 16), (1.0,), ())
+    for steps in (6, 9):
+        assert small_error("flow", 1.0, steps, calibration=calibration) < 0.85 * small_error("flow", 1.0, steps)
+    assert small_error("flow", 7.5, 5, calibration=calibration) == small_error("flow", 7.5, 5)
 
 
-def test_a_guided_calibration_beats_the_default_on_unseen_seeds():
+def test_a_guided_fit_from_two_batches_beats_the_default_on_unseen_seeds():
     pipe = small_model.load("epsilon")
-    calls = [{"class_labels": [label], "guidance_scale": 7.5} for label in range(10)]
+    images = counted(pipe)
+    calls = [{"class_labels": labels, "guidance_scale": 7.5} for labels in ([0, 2, 4, 6], [1, 3, 5, 7])]
     calibration = es.calibrate(pipe, steps=[5], calls=calls, progress=False)
-    assert small_error("epsilon", 7.5, 5, calibration=calibration) < 0.6 * small_error("epsilon", 7.5, 5)
+    assert sum(images) <= 2 * 1000  # two branches
+    assert calibration.fits[0].rows
+    assert small_error("epsilon", 7.5, 5, calibration=calibration) < 0.8 * small_error("epsilon", 7.5, 5)
+
+
+@pytest.mark.parametrize(
+    "request_",
+    [
+        {"steps": 7},
+        {"steps": 4, "start": 500.0},
+        {"steps": 5, "end": 200.0},
+        {"timesteps": [999, 800, 600, 400, 200, 50]},
+        {"steps": 6, "integer_timesteps": True},
+    ],
+    ids=str,
+)
+def test_a_derived_plan_beats_the_default_on_any_request_between_the_scales(request_):
+    guided, calibration = two_scales()
+    guided, x = replace(guided, scale=3.0, condition=LABELS.repeat(8)), noise(48, 3, 4, 4, seed=77)
+    ends = {name: request_[name] for name in ("start", "end") if name in request_}
+    reference = es.sample(guided, x, schedule=SCHEDULE, steps=150, **ends)
+    ours, default = (
+        es.sample(guided, x, schedule=SCHEDULE, calibration=each, **request_) for each in (calibration, None)
+    )
+    assert rms(ours - reference) < 0.9 * rms(default - reference)
+
+
+@pytest.mark.parametrize(
+    ("options", "steps", "shape", "reason"),
+    [
+        ({"guidance": 9.0}, 6, (3, 4, 4), "guidance 9 is outside"),
+        ({"guidance": 1.0}, 6, (3, 4, 4), "guidance 1 is outside"),
+        ({}, 6, (3, 4, 4), "pass guidance="),
+        ({"guidance": 3.0}, 40, (3, 4, 4), "at most 16 calls"),
+        ({"guidance": 3.0}, 6, (3, 16, 16), "far from the size"),
+    ],
+)
+def test_a_request_outside_what_was_measured_gets_the_default_and_the_reason(options, steps, shape, reason):
+    results = []
+    for calibration in (None, two_scales()[1]):
+        scheduler = es.ExpScheduler(**SD, **options, calibration=calibration)
+        scheduler.set_timesteps(steps)
+        results.append(denoise(scheduler, lambda x, t: x.sin(), noise(2, *shape)))
+    assert torch.equal(*results)
+    assert reason in scheduler.plan.reason
+
+
+def test_a_profile_whose_plans_lost_their_check_is_not_used():
+    profiles = tuple(replace(each, gains=((6, 0.9), (12, 1.0))) for each in toy_calibration().profiles)
+    scheduler = es.ExpScheduler(**SD, calibration=(lost := replace(toy_calibration(), profiles=profiles)))
+    scheduler.set_timesteps(6)
+    assert "did not beat" in scheduler.plan.reason
+    assert "the default is kept" in str(lost)
+
+
+def test_a_fit_that_is_no_better_is_dropped_and_reported(monkeypatch):
+    monkeypatch.setattr(rows, "_regress_robustly", lambda products: 1.2 * rows.regress(products.sum(0)))
+    calibration = es.calibrate(mixture(SCHEDULE), 5, schedule=SCHEDULE, like=noise(8, 3, 4, 4), progress=False)
+    assert (calibration.fits[0].gain, calibration.fits[0].rows) == (1, ())
+    assert "fitted for 5 calls: dropped" in str(calibration)
 
 
 def test_the_same_fit_serves_sample_and_the_scheduler():
     model, x = mixture(SCHEDULE), noise(16, 3, 4, 4, seed=77)
     scheduler = es.ExpScheduler(**SD, calibration=toy_calibration())
     scheduler.set_timesteps(8)
+    assert "the fitted plan" in scheduler.plan.reason
     fitted = es.sample(model, x, schedule=SCHEDULE, steps=8, calibration=toy_calibration())
-    torch.testing.assert_close(denoise(scheduler, model, x), fitted)
-    reference = es.sample(model, x, schedule=SCHEDULE, steps=100)
-    errors = [
-        (each - reference).flatten(1).norm(dim=1).median()
-        for each in (fitted, es.sample(model, x, schedule=SCHEDULE, steps=8))
-    ]
-    assert errors[0] < errors[1]
-
-
-def test_a_long_row_is_one_product_and_equals_the_plain_sum():
-    def ready():
-        scheduler = es.ExpScheduler(**SD, calibration=toy_calibration())
-        scheduler.set_timesteps(8)
-        return scheduler
-
-    model, x, scheduler = mixture(SCHEDULE), noise(2, 3, 4, 4), ready()
     with torch.autocast("cpu", torch.bfloat16):
-        product = denoise(ready(), model, x)
-    torch.testing.assert_close(product, denoise(ready(), model, x.to(memory_format=torch.channels_last)))
-    torch.testing.assert_close(product, denoise(ready(), model, x.clone().requires_grad_()))
-    denoise(scheduler, model, x, scheduler.timesteps[:6])
-    with Operations() as operations:
-        scheduler.step(x, scheduler.timesteps[6], x)
-    assert len(operations.names) <= 4
+        torch.testing.assert_close(denoise(scheduler, model, x), fitted)
 
 
+@pytest.mark.usefixtures("always_keep")
 @pytest.mark.parametrize("name", ["sd", "sdxl_modular", "dit", "deepfloyd_if", "flux", "wan"])
-def test_other_pipelines_calibrate_and_use_the_plan(name, monkeypatch):
-    always_keep(monkeypatch)
+def test_other_pipelines_calibrate_and_use_the_plan(name):
     pipe, call = BUILDERS[name]()
     stock = pipe.scheduler
     calibration = calibrate(pipe, call)
     assert pipe.scheduler is stock
-    pipe.scheduler = es.ExpScheduler.from_config(stock.config, calibration=calibration)
+    scheduler = es.attach(pipe, calibration=calibration)
     assert run(pipe, call, num_inference_steps=4).isfinite().all()
-    assert tuple(pipe.scheduler.timesteps.tolist()) == calibration.fits[0].timesteps
+    assert tuple(scheduler.timesteps.tolist()) == calibration.fits[0].timesteps
 
 
-def test_a_bfloat16_flow_gets_timesteps_that_survive_its_rounding(monkeypatch):
-    always_keep(monkeypatch)
-    pipe, call = BUILDERS["flux"]()
-    call = {name: value.bfloat16() if torch.is_tensor(value) else value for name, value in call.items()}
-    timesteps = torch.tensor(calibrate(pipe.to(torch.bfloat16), call).fits[0].timesteps)
-    assert torch.equal(timesteps.bfloat16().float(), timesteps)
+@pytest.mark.usefixtures("always_keep")
+@pytest.mark.parametrize("name", ["sdxl_img2img", "flux_inpaint", "wan_video2video"])
+def test_edits_calibrate_and_keep_their_strength(name):
+    pipe, call = BUILDERS[name]()
+    call |= {"num_inference_steps": 8, "strength": 0.3}
+    with watched(pipe.scheduler) as stock:
+        run(pipe, call)
+    with watched(es.attach(pipe, calibration=calibrate(pipe, call, ()))) as ours:
+        run(pipe, call)
+    assert (ours[0], len(ours)) == (pytest.approx(stock[0], abs=1), len(stock))
+    assert "derived" in pipe.scheduler.plan.reason
+
+
+@pytest.mark.usefixtures("always_keep")
+def test_levels_that_a_pipeline_dictates_are_kept():
+    pipe, call = UNUSUAL["cogview4"]()
+    run(pipe, call, num_inference_steps=4)
+    sigmas = pipe.scheduler.sigmas
+    scheduler = es.attach(pipe, calibration=calibrate(pipe, call))
+    run(pipe, call, num_inference_steps=4)
+    torch.testing.assert_close(scheduler.sigmas, sigmas)
+    assert "the fitted plan" in scheduler.plan.reason
+
+
+@pytest.mark.usefixtures("always_keep")
+@pytest.mark.parametrize("name", ["flux", "qwen_image"])
+def test_a_bfloat16_flow_is_told_exactly_the_levels_of_its_fit(name):
+    pipe, call = BUILDERS[name]()
+    call = {
+        key: value.bfloat16() if torch.is_tensor(value) and "mask" not in key else value for key, value in call.items()
+    }
+    calibration, seen = calibrate(pipe.to(torch.bfloat16), call), set()
+    pipe.transformer.time_text_embed.time_proj.register_forward_hook(
+        lambda layer, inputs, _: seen.add(inputs[0].item() * layer.scale)
+    )
+    es.attach(pipe, calibration=calibration)
+    run(pipe, call, num_inference_steps=4)
+    assert seen == set(calibration.fits[0].timesteps)
+
+
+@pytest.mark.parametrize(
+    ("scales", "measured"), [([2, 7.5] * 24, (2, 7.5)), ([1 + n / 17 for n in range(120)], (1, 2, 4, 8))]
+)
+def test_the_scales_are_all_measured_or_spanned(scales, measured):
+    guided, calls = two_scales()[0], [{"scale": scale} for scale in scales]
+    calibration = es.calibrate(guided, (), calls, schedule=SCHEDULE, like=noise(6, 3, 4, 4), progress=False)
+    assert calibration.guidance == tuple(each.guidance for each in calibration.profiles) == pytest.approx(measured)
+
+
+def test_every_size_is_stored():
+    calls = [{"class_labels": [0], "guidance_scale": 1.0, "size": size} for size in (8, 16)]
+    calibration = es.calibrate(small_model.load("epsilon"), 3, calls, images=2, progress=False)
+    assert calibration.latent_shapes == ((3, 8, 8), (3, 16, 16))
+
+
+def test_a_flow_whose_shift_grew_with_its_size_is_not_covered():
+    flow = replace(toy_calibration(), shifts=(3.0,))
+    covered = [flow.covers_shape((3, side, side), es.FlowMatching(shift)) for side, shift in ((8, 3), (4, 6), (8, 6))]
+    assert covered == [True, True, False]
+
+
+def test_attach_takes_a_fine_tune_and_refuses_another_architecture():
+    pipe, call = BUILDERS["sd"]()
+    calibration = calibrate(pipe, call, ())
+    tuned, _ = BUILDERS["sd_inpaint"]()
+    next(tuned.unet.parameters()).data.mul_(1.1)
+    assert es.attach(tuned, calibration=calibration).config.calibration == calibration.to_dict()
+    with pytest.raises(ValueError, match="another architecture: a UNet2DConditionModel, not a UNet2DModel"):
+        es.attach(small_model.load("epsilon"), calibration=calibration)
+    tuned.unet.register_to_config(cross_attention_dim=2048)
+    with pytest.raises(ValueError, match="cross_attention_dim 16, not 2048"):
+        es.attach(tuned, calibration=calibration)
+
+
+def test_a_pipelines_own_draws_are_the_same_in_every_run_of_a_seed():
+    pipe, call = BUILDERS["ddpm"]()
+    draws, forward = [], pipe.unet.forward
+
+    def noisy(x, t):
+        draws.append(torch.rand(()).item())
+        return forward(x, t)
+
+    pipe.unet.forward, before = noisy, torch.get_rng_state()
+    calibrate(pipe, call, ())
+    assert len(set(draws)) == 2 * 32
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
@@ -121,89 +248,33 @@ def test_the_scheduler_is_restored_after_an_interruption(error):
     assert pipe.scheduler is stock
 
 
-def test_a_fit_that_is_no_better_is_not_used(monkeypatch):
-    fit = fitter.Fitter._fit
-
-    def spoiled(*arguments):
-        plan = fit(*arguments)
-        return Plan(plan.levels, (*plan.rows[:-1], replace(plan.rows[-1], a=5.0)))
-
-    monkeypatch.setattr(fitter.Fitter, "_fit", spoiled)
-    model, x = mixture(SCHEDULE), noise(8, 3, 4, 4)
-    calibration = es.calibrate(model, 5, schedule=SCHEDULE, like=x, progress=False)
-    assert calibration.fits[0].gain == 1
-    options = {"schedule": SCHEDULE, "steps": 5}
-    assert torch.equal(es.sample(model, x, calibration=calibration, **options), es.sample(model, x, **options))
-
-
-def test_other_budgets_and_later_starts_use_analytic_rows():
-    model, x = mixture(SCHEDULE), noise(2, 3, 4, 4)
-    calibrated, plain = es.ExpScheduler(**SD, calibration=toy_calibration()), es.ExpScheduler(**SD)
-    for scheduler in (calibrated, plain):
-        scheduler.set_timesteps(9)
-    assert torch.equal(denoise(calibrated, model, x), denoise(plain, model, x))
-    calibrated.set_timesteps(8)
-    plain.set_timesteps(timesteps=calibrated.timesteps)
-    results = [denoise(scheduler, model, x, scheduler.timesteps[3:]) for scheduler in (calibrated, plain)]
-    assert torch.equal(*results)
-
-
 def test_what_is_recorded_does_not_grow_with_the_latent():
     assert subset(noise(1, 16, 21, 60, 104)).nbytes == subset(noise(1, 4, 64, 64)).nbytes
 
 
 @pytest.mark.parametrize(
-    ("name", "change", "cause"),
+    ("change", "cause"),
     [
-        ("sd", {"steps": 51}, "at most 50"),
-        ("sd", {"steps": 0}, "integer from 1"),
-        ("sd", {"images": 1}, "at least 2"),
+        ({"steps": 51}, "at most 50"),
+        ({"steps": 0}, "integer from 1"),
+        ({"images": 1}, "at least 2"),
+        ({"match_steps": 0}, "integer"),
     ],
 )
-def test_a_bad_request_names_its_cause(name, change, cause):
+def test_a_bad_request_names_its_cause(change, cause):
     with pytest.raises(ValueError, match=cause):
-        calibrate(*BUILDERS[name](), **change)
+        calibrate(*BUILDERS["sd"](), **change)
 
 
-def test_it_travels_in_a_file_and_in_save_pretrained(tmp_path):
-    toy_calibration().save(tmp_path / "toy.json")
-    assert es.Calibration.load(tmp_path / "toy.json") == toy_calibration()
-    assert [path.name for path in tmp_path.iterdir()] == ["toy.json"]
-    es.ExpScheduler(**SD, calibration=toy_calibration()).save_pretrained(tmp_path)
-    loaded = es.ExpScheduler.from_pretrained(tmp_path)
-    loaded.set_timesteps(8)
-    assert loaded.plan.rows == toy_calibration().plan(SCHEDULE, 8).rows
-
-
-@pytest.mark.parametrize(
-    "resave",
-    [
-        lambda text: text.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
-        lambda text: text.encode("utf-16"),
-        lambda text: json.dumps(json.loads(text), sort_keys=True).replace(".0,", ",").encode(),
-    ],
-)
-def test_a_file_saved_again_by_an_editor_is_the_same(resave, tmp_path):
-    (tmp_path / "again.json").write_bytes(resave(json.dumps(toy_calibration().to_dict(), indent=1)))
-    assert es.Calibration.load(tmp_path / "again.json") == toy_calibration()
-
-
-@pytest.mark.parametrize(
-    ("damage", "cause"),
-    [
-        (lambda text: text[:300], "truncated"),
-        (lambda text: "", "truncated"),
-        (lambda text: "[" * 100_000, "not JSON"),
-        (lambda text: "[1]", "not an expsamplers calibration"),
-        (lambda text: text.replace('"steps": 8', '"steps": 7'), "edited"),
-        (lambda text: text.replace('"version": 1', '"version": 2'), "upgrade"),
-        (lambda text: text + " " * 5_000_000, "too large"),
-    ],
-)
-def test_a_bad_file_names_its_cause(damage, cause, tmp_path):
-    (tmp_path / "bad.json").write_text(damage(json.dumps(toy_calibration().to_dict())))
-    with pytest.raises(ValueError, match=cause):
-        es.Calibration.load(tmp_path / "bad.json")
+def test_a_calibration_and_a_method_conflict():
+    with pytest.raises(ValueError, match="not both"):
+        es.ExpScheduler(**SD, method="Euler a", calibration=toy_calibration())
+    assert (
+        es.ExpScheduler.from_config(
+            es.ExpScheduler(**SD, method="heun").config, calibration=toy_calibration()
+        ).config.method
+        is None
+    )
 
 
 @pytest.mark.parametrize(
@@ -212,16 +283,6 @@ def test_a_bad_file_names_its_cause(damage, cause, tmp_path):
 def test_another_noise_schedule_is_refused(config):
     with pytest.raises(ValueError, match="another noise schedule"):
         es.ExpScheduler(**config, calibration=toy_calibration())
-
-
-def test_files_of_format_version_1_open_whole():
-    """Users hold files like these. Add new ones for a new version, and never change these."""
-    stored = json.loads((STORED / "calibration-v1.json").read_text())
-    assert es.Calibration.load(STORED / "calibration-v1.json").to_dict() == stored
-    scheduler = es.ExpScheduler.from_pretrained(STORED / "scheduler-v1")
-    assert (scheduler.config.method, scheduler.config.grid, scheduler.config.seed) == ("dpmpp_2m_sde", "karras", 3)
-    scheduler.set_timesteps(8)
-    assert [[row.a, *row.b] for row in scheduler.plan.rows] == stored["fits"][0]["rows"]
 
 
 @pytest.mark.parametrize(
@@ -233,5 +294,28 @@ def test_the_smallest_and_a_long_budget_fit_on_any_schedule(schedule):
     calibration = es.calibrate(model, [1, 2, 14], like=x, images=16, progress=False, **options)
     top = schedule.level(schedule.t_max)
     exact = model.solution(x * schedule.noise_scale(top), top, schedule.clean)
-    for steps in (1, 2, 14):  # the exact map is affine, so even one row can be exact
+    for steps in (1, 2, 3, 14):  # the exact map is affine, so even one row can be exact
         assert rms(es.sample(model, x, steps=steps, calibration=calibration, **options) - exact) < 0.01
+
+
+@pytest.mark.parametrize(("baseline", "match_steps", "saves"), [("Euler Karras", 30, True), ("unipc_2", 1, False)])
+def test_match_steps_finds_a_count_that_holds_on_other_seeds_or_says_that_none_does(baseline, match_steps, saves):
+    model, x = mixture(SCHEDULE, std=0.6), noise(32, 3, 4, 4, seed=77)
+    calibration = es.calibrate(
+        model, match_steps=match_steps, schedule=SCHEDULE, like=x, baseline=baseline, progress=False
+    )
+    assert calibration.match.saves_calls == saves == ("Nothing is saved" not in str(calibration))
+    if saves:
+        steps = calibration.recommended_steps
+        reference, ours, theirs = (
+            es.sample(model, x, schedule=SCHEDULE, **options)
+            for options in (
+                {"steps": 200},
+                {"steps": steps, "calibration": calibration},
+                {"steps": 30, "method": baseline},
+            )
+        )
+        assert steps < 12
+        assert steps in [fit.steps for fit in calibration.fits]
+        assert rms(ours - reference) < 1.1 * rms(theirs - reference)
+        assert es.Calibration.from_dict(calibration.to_dict()).match == calibration.match

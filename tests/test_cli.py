@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 import time
+import types
 
 import diffusers
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 import torch
 from PIL import Image
 from support import command, toy_calibration
+from tiny_pipelines import BUILDERS
 
 import expsamplers as es
 
@@ -101,6 +103,15 @@ def test_pictures_depend_neither_on_the_batch_size_nor_on_how_the_prompts_were_s
         ("--model {image} --guidance 3", "takes no --guidance"),
         ("--model {image} --out {folder}/utf16.txt/out", "cannot write"),
         ("--model {image} --calibration {folder}/toy.json", "another noise schedule"),
+        ("--model {text} --prompt fox --calibration {folder}/toy.json --method ddpm", "own method"),
+        ("--model {text} --prompt fox --negative-prompt blur --guidance 1", "no effect"),
+        ("--model {text} --prompt caf\udce9", "UTF-8"),
+        ("--model {text} --prompt fox --strength 0.5", "need an --image"),
+        ("--model {text} --prompt fox --image {folder}/blank.txt", "cannot identify image"),
+        ("--model {text} --prompt fox --config {text}", "single file"),
+        ("--model {text} --prompt fox --lora {folder}/missing.safetensors", "no such file"),
+        ("--model {folder}/missing.safetensors", "no such file"),
+        ("--model {image} --num-images 1000000000", "1000000"),
         ("--model {text}", "give --prompt"),
         ("--model {text} --prompt fox --width 21", "divisible by"),
         ("--model {text} --prompt fox --guidance nan", "finite"),
@@ -129,8 +140,11 @@ def test_compile_changes_no_picture(image_model, tmp_path, monkeypatch):
     assert_same_pictures(tmp_path / "eager", tmp_path / "compiled")
 
 
-def test_running_out_of_memory_names_the_options(image_model, tmp_path, capsys, monkeypatch):
+@pytest.mark.parametrize("on_cpu", [False, True])
+def test_running_out_of_memory_names_the_options(on_cpu, image_model, tmp_path, capsys, monkeypatch):
     def exhausted(*_):
+        if on_cpu:
+            torch.empty(2**50)
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     monkeypatch.setattr(diffusers.UNet2DModel, "forward", exhausted)
@@ -169,21 +183,101 @@ def test_a_killed_job_is_finished_by_two_processes(image_model, tmp_path):
 
 def test_calibrate_then_generate_and_compare(text_model, tmp_path, capsys):
     model, file = ["--model", text_model], tmp_path / "fits" / "tiny.json"
-    assert command("calibrate", *model, "--steps", "2", "--num-images", 5, "--out", file) == 0
+    assert command("calibrate", *model, "--steps", "2", "--num-images", 2, "--out", file) == 0
     calibration = es.Calibration.load(file)
-    assert min(calibration.guidance) < 7.5 < max(calibration.guidance)
+    assert calibration.guidance == (4.5, 7.5, 9.75)
     assert command("calibrate", *model, "--out", file) == 1
     assert es.Calibration.load(file) == calibration
 
-    assert command("generate", *model, "--prompt", "a fox", "--calibration", file, "--out", tmp_path) == 0
-    assert Image.open(pictures(tmp_path)[0]).text["steps"] == "2"
+    # A calibration that was saved with the model counts as one that is named.
+    pipe = diffusers.DiffusionPipeline.from_pretrained(text_model)
+    es.attach(pipe, calibration=file)
+    pipe.save_pretrained(tmp_path / "saved")
+    for index, source in enumerate([[*model, "--calibration", file], ["--model", tmp_path / "saved"]]):
+        assert command("generate", *source, "--prompt", "a fox", "--out", tmp_path / str(index)) == 0
+        assert (
+            Image.open(pictures(tmp_path / str(index))[0]).text.items()
+            >= {"steps": "2", "method": "calibrated"}.items()
+        )
 
     capsys.readouterr()
-    options = ["--steps", 2, "--num-images", 1, "--reference-steps", 30, "--method", "euler", "--calibration", file]
-    assert command("compare", *model, *options, "--cache", tmp_path / "cache", "--out", tmp_path / "report") == 0
+    options = ["--steps", 2, "--num-images", 1, "--reference-steps", 30, "--baseline-steps", 6, "--method", "euler"]
+    assert command("compare", *source, *options, "--cache", tmp_path / "cache", "--out", tmp_path / "report") == 0
     printed = capsys.readouterr().out
-    assert printed.index("model calls at batch size") < printed.index("Calls saved")
+    assert printed.index("This takes") < printed.index("your PNDMScheduler") < printed.index("calibrated")
     results = json.loads(next((tmp_path / "report").glob("*.json")).read_text())
     assert [row["sampler"] for row in results["ours"]] == ["default", "calibrated", "euler"]
-    assert len({row["sampler"] for row in results["stock"]}) == 18
+    assert (results["baseline"]["calls"], len({row["sampler"] for row in results["stock"]})) == (7, 5)
     assert len(list((tmp_path / "report").glob("*.png"))) == 2
+
+
+def test_match_steps_ends_with_a_sentence_and_a_line_of_code_that_generate_follows(tmp_path, capsys, monkeypatch):
+    pipe, _ = BUILDERS["ddpm"]()
+    model = es.toys.Gaussian(es.DiscreteVP.named())
+    pipe.save_pretrained(tmp_path / "model")
+    monkeypatch.setattr(diffusers.UNet2DModel, "forward", lambda _, x, t: types.SimpleNamespace(sample=model(x, t)))
+    job, file = ["--model", tmp_path / "model"], tmp_path / "c.json"
+    assert command("calibrate", *job, "--match-steps", 20, "--out", file) == 0
+    *_, sentence, code = capsys.readouterr().out.splitlines()
+    steps = es.Calibration.load(file).match.steps
+    assert sentence.startswith(f"{steps} calls match your DDPMScheduler (without its noise, unclipped) at 20 calls")
+    exec(code, {"es": es, "pipe": pipe})
+    assert pipe.scheduler.config.calibration["match"]["steps"] == steps < 20
+    assert command("generate", *job, "--calibration", file, "--out", tmp_path) == 0
+    assert Image.open(pictures(tmp_path)[0]).text["steps"] == str(steps)
+
+
+def test_a_file_that_appears_during_calibrate_survives(image_model, tmp_path, monkeypatch):
+    out = tmp_path / "c.json"
+    monkeypatch.setattr("expsamplers.api.calibrate", lambda *_, **__: out.write_text("mine") and toy_calibration())
+    assert command("calibrate", "--model", image_model, "--out", out) == 0
+    assert (out.read_text(), es.Calibration.load(tmp_path / "c-2.json")) == ("mine", toy_calibration())
+
+
+def test_resume_knows_a_model_by_its_content(image_model, tmp_path, capsys):
+    pipe, job = (
+        diffusers.DiffusionPipeline.from_pretrained(image_model),
+        ["generate", "--steps", 2, "--resume", "--out", tmp_path / "out"],
+    )
+    made = []
+    for name, factor in (("m", 1), ("m/", 1), ("moved", 1), ("m", 1.01)):
+        pipe.unet.conv_out.weight.data[1, 2] *= factor
+        pipe.save_pretrained(tmp_path / name)
+        assert command(*job, "--model", f"{tmp_path}/{name}") == 0
+        made.append(capsys.readouterr().out.split()[1])
+    assert made == ["1", "0", "0", "1"]
+
+
+@pytest.mark.parametrize(
+    ("part", "cause"), [("vae", "VAE's output"), ("unet", "model's output"), ("checker", "safety checker")]
+)
+def test_a_black_picture_is_not_saved(part, cause, text_model, tmp_path, capsys, monkeypatch):
+    pipe = diffusers.DiffusionPipeline.from_pretrained(text_model)
+    if part == "checker":
+        monkeypatch.setattr(type(pipe), "run_safety_checker", lambda _, image, *rest: (image, [True, False]))
+    else:
+        (pipe.vae.decoder if part == "vae" else pipe.unet).conv_out.bias.data[0] = torch.inf
+    pipe.save_pretrained(tmp_path / "model")
+    job = ["--prompt", "a fox", "--steps", 2, "--num-images", 2, "--batch-size", 2, "--out", tmp_path]
+    assert command("generate", "--model", tmp_path / "model", *job) == 1
+    assert cause in capsys.readouterr().err.splitlines()[-1]
+    assert [path.name[:5] for path in pictures(tmp_path)] == ["00001"] * (part == "checker")
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_generate_edits_a_picture_as_the_pipeline_does(masked, text_model, tmp_path):
+    image = Image.fromarray(np.random.default_rng(0).integers(256, size=(16, 32, 3), dtype=np.uint8))
+    mask = Image.new("L", image.size)
+    mask.paste(255, (16, 0, 32, 16))
+    image.save(tmp_path / "in.png"), mask.save(tmp_path / "mask.png")
+    flags = ["--image", tmp_path / "in.png", "--strength", 0.5, *["--mask", tmp_path / "mask.png"] * masked]
+    assert command("generate", "--model", text_model, "--prompt", "a fox", "--steps", 6, *flags, "--out", tmp_path) == 0
+    pipe = (diffusers.AutoPipelineForInpainting if masked else diffusers.AutoPipelineForImage2Image).from_pretrained(
+        text_model
+    )
+    es.attach(pipe)
+    call = {"mask_image": mask, "width": 32, "height": 16} if masked else {}
+    expected = pipe(
+        "a fox", image, strength=0.5, num_inference_steps=6, generator=torch.Generator().manual_seed(0), **call
+    )
+    assert np.array_equal(Image.open(pictures(tmp_path)[0]), expected.images[0])

@@ -78,6 +78,8 @@ def test_a_config_for_another_kind_of_model_is_refused(name):
         ({"methd": "ddim"}, TypeError, "use method="),
         ({"use_karras_sigmas": True}, TypeError, "grid='karras'"),
         ({"method": "dpmpp_2n"}, ValueError, "nearest are dpmpp_2"),
+        ({"method": "LCM Karras"}, ValueError, "consistency-distilled"),
+        ({"method": "DPM adaptive"}, ValueError, "as it runs"),
         ({"grid": "karas"}, ValueError, "nearest are karras"),
         ({"method": "DPM++ 2M Karras", "grid": "beta"}, ValueError, "names the grid"),
         ({"prediction_type": "noise"}, ValueError, "prediction_type"),
@@ -107,6 +109,13 @@ def test_a_bad_option_is_refused_at_construction(options, error, cause):
         ("uni_pc", "unipc_3", None),
         ("DPM2 Karras", "dpm_2", "karras"),
         ("DPM++ 2S a", "dpmpp_2s_ancestral", None),
+        ("DPM++ SDE Karras", "dpmpp_sde", "karras"),
+        ("DPM++ 2M SDE Heun Automatic", "dpmpp_2m_sde_heun", "logsnr"),
+        ("DPM2 a KL Optimal", "dpm_2_ancestral", "kl_optimal"),
+        ("k_lms", "lms", None),
+        ("PLMS Automatic", "plms", "linspace"),
+        ("DPM-Solver-2", "dpm_2", None),
+        ("DPM-Solver++ Align Your Steps", "dpmpp_2m", "ays"),
     ],
 )
 def test_names_are_accepted_as_typed(typed, method, grid):

@@ -1,19 +1,25 @@
+import json
 import math
+import shutil
 
+import diffusers
+import numpy as np
 import pytest
 import torch
-from support import noise
-from tiny_pipelines import BUILDERS
+import transformers
+from support import mixture, noise
+from tiny_pipelines import BUILDERS, run
 
-from expsamplers.evaluation.comparison import Benchmark
+import expsamplers as es
+from expsamplers.evaluation.fingerprint import fingerprint
 from expsamplers.evaluation.metrics import calls_saved, detail_ratio, mean_error
-from expsamplers.evaluation.samplers import our_samplers, stock_samplers
-from expsamplers.evaluation.workload import Workload
+from expsamplers.evaluation.pipeline_workload import PipelineWorkload
 
 
-def workload(name, cache=None):
-    pipe, call = BUILDERS[name]()
-    return Workload(pipe, [call], 1000, cache)
+def compare(pipe, call, **options):
+    return es.compare(
+        pipe, **{"steps": 2, "calls": [call], "baseline_steps": 3, "reference_steps": 8, "progress": False} | options
+    )
 
 
 def test_calls_saved_interpolates_on_logarithmic_axes():
@@ -31,25 +37,103 @@ def test_error_is_a_mean_over_images_and_detail_sees_blur():
     assert detail_ratio(torch.nn.functional.avg_pool2d(x, 3, 1, 1), x) < 0.5
 
 
-def test_the_stock_settings_all_differ():
-    bench = workload("ddpm")
-    results = {bench.run(sampler, 5).latents.sum().item() for sampler in stock_samplers(bench.config)}
-    assert len(results) == 18
+@pytest.mark.parametrize(
+    ("name", "count"), [("ddpm", 23), ("flux", 16), ("qwen_image", 16), ("z_image", 11), ("wan", 11)]
+)
+def test_every_stock_setting_runs_and_is_another_sampler(name, count):
+    pipe, call = BUILDERS[name]()
+    workload = PipelineWorkload(pipe, [call], 1000)
+    assert len({workload.run(sampler, 5).latents.sum().item() for sampler in workload.rivals[1:]}) == count
 
 
-def test_the_cache_is_used_until_the_weights_change(tmp_path):
-    bench, calls = workload("flux", tmp_path), []
-    bench.pipe.transformer.register_forward_hook(lambda *_: calls.append(1))
-    benchmark = Benchmark(bench, our_samplers(), [2], reference_steps=30)
-    first = benchmark.run(progress=False)
-    assert "Euler dynamic shift" in {measured.sampler for measured in first.stock}
-    assert any("DPM++" in name for name in first.failures)  # it refuses the sigmas that FLUX sends
-    calls.clear()
-    assert [each.error for each in benchmark.run(progress=False).stock] == [each.error for each in first.stock]
-    assert len(calls) == 2
+def test_the_first_rival_is_the_users_own_scheduler_also_after_a_swap():
+    pipe, call = BUILDERS["wan"]()
+    pipe.scheduler = stock = diffusers.UniPCMultistepScheduler.from_config(pipe.scheduler.config, flow_shift=5.0)
+    expected = run(pipe, call, seed=1000, num_inference_steps=3)
+    assert torch.equal(compare(pipe, call).results.baseline.latents, expected)
+    assert pipe.scheduler is stock
+    es.attach(pipe)
+    results = compare(pipe, call).results
+    assert torch.equal(results.baseline.latents, expected)
+    assert "UniPC-2 shift 5" in {each.sampler for each in results.stock}
 
-    retrained = workload("flux", tmp_path)
-    assert retrained.is_cached(stock_samplers(bench.config)[0], 2)
-    retrained = workload("flux", tmp_path)
-    next(retrained.pipe.transformer.parameters()).data.mul_(1.01)
-    assert not retrained.is_cached(stock_samplers(bench.config)[0], 2)
+
+def test_the_reference_of_a_flow_with_a_terminal_shift_is_converged():
+    pipe, call = BUILDERS["qwen_image"]()
+    pipe.scheduler.register_to_config(shift_terminal=0.1)
+    workload = PipelineWorkload(pipe, [call], 0)
+    scheduler = es.attach(pipe, **workload.reference.options)
+    run(pipe, call, num_inference_steps=20)
+    assert scheduler.sigmas[-2] < 0.002
+
+
+def test_a_bare_model_is_compared_and_the_result_prints_shows_and_saves(tmp_path):
+    schedule = es.ContinuousVP()
+    model, options = mixture(schedule), {"schedule": schedule, "like": noise(16, 3, 4, 4), "progress": False}
+    comparison = es.compare(model, [5, 10], baseline="Euler Karras", baseline_steps=20, **options)
+    results, x = comparison.results, noise(16, 3, 4, 4, seed=1000)
+    errors = (es.sample(model, x, schedule=schedule, steps=10) - results.reference).flatten(1).square().mean(1).sqrt()
+    row = json.loads(comparison.save(tmp_path)[0].read_text())["ours"][1]
+    assert (row["error"], row["worst_error"]) == pytest.approx((errors.mean().item(), errors.max().item()))
+    assert row["error_interval"][0] < row["error"] < row["error_interval"][1] < row["worst_error"]
+    assert f"{100 * (row['error'] / results.baseline.error - 1):+.0f}%" in str(comparison)
+    assert "<table>" in comparison._repr_html_()
+    assert len({*comparison.save(tmp_path), *comparison.save(tmp_path), *tmp_path.iterdir()}) == 6
+
+
+def test_each_row_of_the_sheet_has_its_own_pictures_and_perceptual_distance(tmp_path):
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
+    transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained(tmp_path)
+    pipe, call = BUILDERS["pixart"]()
+    comparison = compare(pipe, call, perceptual=str(tmp_path))
+    workload, rows = PipelineWorkload(pipe, [call], 1000), comparison.results.shown()
+    pictures = {np.asarray(workload.pictures(row.latents, 1)[0]).tobytes() for row in rows}
+    assert len(pictures) == len(set(comparison.results.perceptual.values())) == len(rows)
+    assert "Perceptual distance" in str(comparison)
+
+
+def test_an_edit_is_refused_as_its_start_depends_on_the_steps():
+    with pytest.raises(ValueError, match="strength=1"):
+        compare(*BUILDERS["sd_img2img"]())
+
+
+def test_the_cache_is_used_and_a_damaged_entry_is_made_again(tmp_path):
+    (pipe, call), calls = BUILDERS["sd3"](), []
+    errors = [each.error for each in compare(pipe, call, cache=tmp_path).results.stock]
+    pipe.transformer.register_forward_hook(lambda *_: calls.append(1))
+    workload = PipelineWorkload(pipe, [call], 1000, tmp_path / "own")
+    first = workload.run_cached(workload.reference, 4)
+    (file,) = (tmp_path / "own").iterdir()
+    intact = file.read_bytes()
+    for content, expected in (
+        (intact, 0),
+        (b"", 4),
+        (intact[:-9], 4),
+        (intact[:-200] + b"\xff" * 100 + intact[-100:], 4),
+    ):
+        file.write_bytes(content)
+        calls.clear()
+        assert torch.equal(workload.run_cached(workload.reference, 4).latents, first.latents)
+        assert len(calls) == expected
+    assert errors == [each.error for each in compare(*BUILDERS["sd3"](), cache=tmp_path).results.stock]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda pipe: pipe.text_encoder.get_input_embeddings().weight.data[7, 3].add_(0.01),
+        lambda pipe: pipe.unet.register_to_config(flip_sin_to_cos=False),
+        lambda pipe: pipe.unet.enable_freeu(0.9, 0.2, 1.2, 1.4),
+        lambda pipe: pipe.tokenizer.add_tokens(["fox"]),
+        lambda pipe: pipe.scheduler.register_to_config(beta_end=0.02),
+    ],
+)
+def test_a_models_fingerprint_follows_its_content_and_nothing_else(change, text_model, tmp_path):
+    pipe, moved = (
+        diffusers.DiffusionPipeline.from_pretrained(each)
+        for each in (text_model, shutil.copytree(text_model, tmp_path / "m"))
+    )
+    moved("a fox", num_inference_steps=1)
+    assert fingerprint(pipe) == fingerprint(moved)
+    change(moved)
+    assert fingerprint(pipe) != fingerprint(moved)

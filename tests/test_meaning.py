@@ -172,7 +172,11 @@ def test_a_distilled_flow_gives_stocks_picture(name, distil):
 def test_an_ordinary_flow_is_extrapolated(name, scale):
     pipe, call = BUILDERS[name]()
     es.attach(pipe)
-    run(pipe, {"negative_prompt_embeds": call["prompt_embeds"]} | call, guidance_scale=scale)
+    run(
+        pipe,
+        call | ({"negative_prompt_embeds": call["prompt_embeds"]} if name == "z_image" else {}),
+        guidance_scale=scale,
+    )
     assert pipe.scheduler.plan.depth > 1
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from support import SD, denoise, mixture, noise, seeded
+from tiny_pipelines import BUILDERS, run
 
 import expsamplers as es
 
@@ -112,3 +113,29 @@ def test_grids_match_stock_eulers(grid, options):
         scheduler.set_timesteps(20)
     torch.testing.assert_close(ours.timesteps, stock.timesteps, atol=0.01, rtol=0)
     torch.testing.assert_close(ours.sigmas, stock.sigmas, atol=0, rtol=1e-3)
+
+
+def test_plms_matches_pndm():
+    stock = diffusers.PNDMScheduler(**SD, skip_prk_steps=True, set_alpha_to_one=True)
+    stock.set_timesteps(10)
+    schedule, x, states = es.ExpScheduler(**SD).schedule, noise(4, 3, 4, 4), []
+    times = np.arange(900.0, -1, -100)
+    es.sample(
+        mixture(schedule),
+        x,
+        schedule=schedule,
+        steps=11,
+        method="plms",
+        grid=lambda *_: np.linspace(900, 0, 11),
+        callback=states.append,
+    )
+    assert [step.level.t for step in states[:-1]] == pytest.approx(stock.timesteps[1:].tolist())
+    assert_close(states[-2].x, denoise(stock, mixture(schedule), x, stock.timesteps[: len(times)]))
+
+
+@pytest.mark.parametrize(("name", "table"), [("sd", "StableDiffusionSigmas"), ("sdxl", "StableDiffusionXLSigmas")])
+def test_align_your_steps_gives_each_model_its_published_grid(name, table):
+    pipe, call = BUILDERS[name]()
+    scheduler = es.attach(pipe, grid="Align Your Steps")
+    run(pipe, call, num_inference_steps=10)
+    assert scheduler.sigmas.tolist() == pytest.approx(diffusers.schedulers.AysSchedules[table], rel=0.01)

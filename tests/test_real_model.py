@@ -1,14 +1,14 @@
 """On google/ddpm-cifar10-32. Run with `pytest -m real_model`."""
 
+import cifar_model
 import numpy as np
 import pytest
-import workloads
 from PIL import Image
 from support import command
 
 from expsamplers.evaluation.metrics import mean_error
-from expsamplers.evaluation.samplers import Sampler, reference_sampler, stock_samplers
-from expsamplers.evaluation.workload import Workload
+from expsamplers.evaluation.pipeline_workload import PipelineWorkload
+from expsamplers.evaluation.samplers import our_samplers
 
 pytestmark = pytest.mark.real_model
 
@@ -22,8 +22,8 @@ def test_generate_makes_smooth_and_varied_pictures(tmp_path):
 
 
 def test_the_default_beats_dpmpp_2m_karras():
-    workload = Workload(workloads.load_pipeline("cifar"), [{"batch_size": 4}], 2000)
-    reference = workload.run(reference_sampler(workload.config), 60).latents
-    popular = next(sampler for sampler in stock_samplers(workload.config) if sampler.name == "DPM++ 2M Karras")
-    ours, stock = (mean_error(workload.run(each, 10).latents, reference) for each in (Sampler("default"), popular))
+    workload = PipelineWorkload(cifar_model.load(), [{"batch_size": 4}], 2000)
+    reference = workload.run(workload.reference, 60).latents
+    popular = next(sampler for sampler in workload.rivals if sampler.name == "DPM++ 2M Karras")
+    ours, stock = (mean_error(workload.run(each, 10).latents, reference) for each in (our_samplers()[0], popular))
     assert ours < stock

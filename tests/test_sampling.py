@@ -54,7 +54,7 @@ def test_bad_arguments_name_their_cause():
     with pytest.raises(ValueError, match="zero SNR"):
         run(mixture(VP), schedule=es.FlowMatching())
     with pytest.raises(ValueError, match="unknown prediction"):
-        run(mixture(VP), prediction="score")
+        run(mixture(VP), prediction="logits")
     with pytest.raises(TypeError, match="must return a tensor"):
         run(lambda x, t: (x,))
     with pytest.raises(TypeError, match="floating-point"):
@@ -116,7 +116,7 @@ def test_rescaling_restores_the_conditional_deviation():
 
 def test_projected_guidance_pushes_x0_sideways_only():
     model, x, steps = mixture(VP), noise(4, 3, 4, 4, dtype=torch.float64), []
-    run(es.ProjectedGuidance(model, LABELS, NULL, 6.0, max_norm=0.5), callback=steps.append)
+    run(es.ProjectedGuidance(model, LABELS, NULL, 6.0, max_norm=0.5), grid="logistic", callback=steps.append)
     x0 = mixture(VP, "x0")(x, 1.0, LABELS).flatten(1)
     push = steps[0].x0.flatten(1) - x0
     assert (push * x0).sum(1).abs().max() < 1e-9

@@ -1,7 +1,7 @@
 """Reference runs, recorded on a fixed subset of coordinates: enough to fit scalars, and small for any latent."""
 
-from collections.abc import Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Iterable
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from scipy.interpolate import CubicSpline
 from torch import Tensor
 
 from expsamplers.core.plan import Plan
-from expsamplers.core.schedules import Array, Level
+from expsamplers.core.schedules import Array
 
 _VALUES_PER_SAMPLE = 8192
 _VALUES_PER_BATCH = 32768
@@ -30,59 +30,36 @@ def subset(x: Tensor) -> Array:
     return values
 
 
-def angle(level: Level) -> float:
-    """atan(σ/α). States of unit length are smooth in it all the way to pure noise."""
-    return float(np.arctan2(level.sigma, level.alpha))
-
-
 class Trajectory:
-    """An engine's observer that remembers the run: each state, the last included, and each predicted x0."""
+    """An engine's observer that remembers the run. `paths` has shape (levels, 2, samples, coordinates).
 
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    At each call it holds the unit state and the predicted x0, and at the end the result twice.
+    """
+
+    def follow(self, plan: Plan) -> Plan:
+        """Take note of the run's plan, which comes before its first call."""
+        self.plan, self.angles = plan, np.array([level.angle for level in plan.levels])
+        return plan
 
     def __call__(self, call: int, x: Tensor, x0: Tensor, result: Tensor) -> None:
+        state = subset(x) / self.plan.levels[call].norm
         if call == 0:
             # One block for the run. Small arrays kept from each step would pin gigabytes of freed latents in the heap.
-            self.shape, start, calls = tuple(x.shape), subset(x), len(self.plan.rows)
-            self.states, self.predictions = np.split(np.empty((2 * calls + 1, *start.shape)), [calls + 1])
-            self.states[0] = start
-        self.predictions[call], self.states[call + 1] = subset(x0), subset(result)
+            self.shape, self.paths = tuple(x.shape), np.empty((len(self.angles), 2, *state.shape), np.float32)
+        self.paths[call] = state, subset(x0)
+        if call == len(self.plan.rows) - 1:
+            self.paths[-1] = subset(result)
 
-    @cached_property
-    def _spline(self) -> CubicSpline:
-        angles = [-angle(level) for level in self.plan.levels[:-1]]
-        return CubicSpline(angles, np.eye(len(angles)))
+    def paths_at(self, angles: Array) -> Array:
+        """The paths, interpolated."""
+        weights = CubicSpline(-self.angles, np.eye(len(self.angles)))(-np.minimum(angles, self.angles[0]))
+        return np.tensordot(weights, self.paths, 1)
 
-    def weights(self, levels: Sequence[Level]) -> Array:
-        """For each of `levels`, the weights that interpolate between the recorded calls."""
-        return self._spline([-angle(level) for level in levels])
-
-    def unit_states(self) -> Array:
-        """The state at each call, over √(α² + σ²)."""
-        lengths = np.array([np.hypot(level.alpha, level.sigma) for level in self.plan.levels[:-1]])
-        return self.states[:-1] / lengths[:, None, None]
-
-    def states_at(self, levels: Sequence[Level]) -> list[Array]:
-        """The state at each level of another plan. The last of them is the clean one."""
-        unit = np.tensordot(self.weights(levels[:-1]), self.unit_states(), 1)
-        return [
-            *(state * np.hypot(level.alpha, level.sigma) for state, level in zip(unit, levels, strict=False)),
-            self.states[-1],
-        ]
+    def errors(self, reference: "Trajectory") -> Array:
+        """Each sample's RMS distance between the ends of the two runs."""
+        return np.sqrt(np.mean((self.paths[-1, 0] - reference.paths[-1, 0]) ** 2, axis=-1, dtype=np.float64)) + 1e-30
 
 
-class Ending:
-    """An engine's observer that remembers only where the run ended."""
-
-    def __call__(self, call: int, x: Tensor, x0: Tensor, result: Tensor) -> None:
-        self._result = result
-
-    def errors(self, reference: Trajectory) -> Array:
-        """Each sample's RMS distance from the end of the reference."""
-        return rms(subset(self._result) - reference.states[-1])
-
-
-def rms(difference: Array) -> Array:
-    """One value per sample."""
-    return np.sqrt(np.mean(difference**2, axis=-1))
+def typical(errors: Iterable[Array]) -> float:
+    """Half way between the mean and the geometric mean: an image that branches off counts, but cannot decide."""
+    return float(np.sqrt(np.concatenate(list(errors))).mean() ** 2)

@@ -5,23 +5,18 @@ to those of the other runs, solves, and steps with the result. Later rows thereb
 of earlier ones. Repeating a run replaces its equations with ones made under better rows.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 from torch import Tensor
 
 from expsamplers.calibration.reference import Trajectory, subset
 from expsamplers.core.plan import Plan, Row
 from expsamplers.core.schedules import DATA, Array, Level
+from expsamplers.planning.derivation import HISTORY, regress
+from expsamplers.runtime.engine import RowSource
 
-HISTORY = 10  # predictions that a row may weigh; older ones add nothing measurable
-_RIDGE = 1e-6  # as if each operand had float16's rounding, so that no row leans on digits beyond it
 _REWEIGHTINGS = 3
-
-
-def regress(products: Array) -> Array:
-    """Least-squares weights of the other vectors for the last one, from the inner products of them all."""
-    normal = products[:-1, :-1]
-    ridge = np.diag(_RIDGE * normal.diagonal() + 1e-30)
-    return np.asarray(np.linalg.solve(normal + ridge, products[:-1, -1]), dtype=np.float64)
 
 
 def _regress_robustly(products: Array) -> Array:
@@ -37,42 +32,30 @@ def _regress_robustly(products: Array) -> Array:
 class RowFit:
     """The rows for one grid, as far as the runs so far have determined them."""
 
-    def __init__(self, levels: list[Level]) -> None:
-        self._levels = tuple(levels)
-        self._rows = [Row(DATA, 0.0, (1.0,) * min(call + 1, HISTORY)) for call in range(len(levels) - 1)]
-        self._products: dict[int, Array] = {}  # for each run: call × sample × vector × vector
-        self.errors: dict[int, Array] = {}
+    def __init__(self, levels: Sequence[Level]) -> None:
+        self.levels = tuple(levels)
+        self._products: dict[int, list[Array]] = {}  # for each run and call: sample × vector × vector
 
-    @property
+    def _row(self, call: int, without: int | None = None) -> Row:
+        if not self._products:
+            return Row(DATA, 0.0, (1.0,) * min(call + 1, HISTORY))
+        products = [each[call] for run, each in self._products.items() if run != without]
+        a, *b = _regress_robustly(np.concatenate(products)).tolist()
+        return Row(DATA, a, tuple(b))
+
     def plan(self) -> Plan:
-        return Plan(self._levels, tuple(self._rows))
+        """The plan that all the runs' equations give."""
+        return Plan(self.levels, tuple(self._row(call) for call in range(len(self.levels) - 1)))
 
-    @property
-    def error(self) -> float:
-        """The mean error of the runs, each as it last ran."""
-        return float(np.concatenate(list(self.errors.values())).mean())
+    def rows_for(self, run: int, reference: Trajectory, kept_out: bool) -> RowSource:
+        """Rows that are refitted just before the engine applies them. A run that is `kept_out` steps by the others'."""
+        states = reference.paths_at(np.array([level.angle for level in self.levels]))[:, 0]
+        predictions = np.empty_like(states)
 
-    def update(self, call: int, run: int, operands: list[Array], target: Array) -> Row:
-        """Refit one row with this run's equations, and return it."""
-        vectors = np.stack([*operands, target], axis=1)
-        if run not in self._products:
-            self._products[run] = np.zeros((len(self._rows), len(target), HISTORY + 2, HISTORY + 2))
-        used = np.s_[call, :, : vectors.shape[1], : vectors.shape[1]]
-        self._products[run][used] = vectors @ vectors.transpose(0, 2, 1)
-        weights = _regress_robustly(np.concatenate([products[used] for products in self._products.values()]))
-        self._rows[call] = Row(DATA, float(weights[0]), tuple(weights[1:].tolist()))
-        return self._rows[call]
+        def refit(call: int, x: Tensor, x0: Tensor) -> Row:
+            predictions[call], target = subset(x0), states[call + 1] * self.levels[call + 1].norm
+            vectors = np.stack([subset(x), *predictions[call::-1][:HISTORY], target], axis=1)
+            self._products.setdefault(run, [])[call : call + 1] = [vectors @ vectors.transpose(0, 2, 1)]
+            return self._row(call, run if kept_out else None)
 
-
-class Refitting:
-    """An engine's source of rows: it refits each row just before the engine applies it."""
-
-    def __init__(self, fit: RowFit, run: int, reference: Trajectory) -> None:
-        self._fit, self._run = fit, run
-        self._targets = reference.states_at(fit.plan.levels[1:])
-        self._predictions = np.empty((len(self._targets), *self._targets[0].shape))
-
-    def __call__(self, call: int, x: Tensor, x0: Tensor) -> Row:
-        self._predictions[call] = subset(x0)
-        operands = [subset(x), *self._predictions[call::-1][:HISTORY]]
-        return self._fit.update(call, self._run, operands, self._targets[call])
+        return refit

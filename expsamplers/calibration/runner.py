@@ -2,24 +2,26 @@
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from expsamplers.core.schedules import Schedule
+from expsamplers.planning.architecture import Architecture
 from expsamplers.planning.request import Request
 from expsamplers.runtime import loop
 from expsamplers.runtime.engine import Engine
-from expsamplers.runtime.guidance import Model
+from expsamplers.runtime.guidance import Guidance, Model, guidance_of
+from expsamplers.runtime.noise import NoiseSource
 from expsamplers.runtime.thresholding import Threshold
 from expsamplers.runtime.trial import Trial
 
 Arguments = Mapping[str, Any]
 """The keyword arguments of one call of a pipeline, or of a bare model."""
 
-_RESERVED = ("timesteps", "sigmas", "latents")
+_RESERVED = ("timesteps", "sigmas", "latents", "denoising_start", "denoising_end")
 
 
 def check_calls(calls: object) -> None:
@@ -37,7 +39,7 @@ class Runner(Protocol):
     def schedule(self) -> Schedule: ...
 
     @property
-    def time_format(self) -> str: ...
+    def architecture(self) -> Architecture | None: ...
 
     def run(self, arguments: Arguments, seed: int, trial: Trial) -> None:
         """Make one whole run. The same arguments and seed give the same noise."""
@@ -45,7 +47,10 @@ class Runner(Protocol):
 
 @dataclass(frozen=True)
 class ModelRunner:
-    """A run is `sample()` on noise with the shape, dtype and device of `like`."""
+    """A run is `sample()` on noise with the shape, dtype and device of `like`.
+
+    The arguments are keywords of the model; for a `Guidance`, they replace its attributes.
+    """
 
     model: Model
     like: Tensor
@@ -54,10 +59,19 @@ class ModelRunner:
     threshold: Threshold | None
     time_format: str
 
+    architecture = None
+
     def run(self, arguments: Arguments, seed: int, trial: Trial) -> None:
-        plan = trial.choose(Request(self.schedule, trial.steps, time_format=self.time_format))
+        model = self.model
+        if isinstance(model, Guidance):
+            model = replace(model, **arguments)
+        elif arguments:
+            model = functools.partial(model, **arguments)
+        plan = trial.choose(
+            Request(self.schedule, trial.steps, guidance=guidance_of(model), time_format=self.time_format)
+        )
         engine = Engine(plan, self.schedule, self.prediction, self.threshold, trial.observer, trial.rows)
         noise = torch.randn(self.like.shape, generator=torch.Generator().manual_seed(seed)).to(self.like)
-        model = functools.partial(self.model, **arguments) if arguments else self.model
         with torch.no_grad():
-            loop.run(engine, model, noise * self.schedule.noise_scale(plan.levels[0]), self.time_format == "int64")
+            x = noise * self.schedule.noise_scale(plan.levels[0])
+            loop.run(engine, model, x, self.time_format == "int64", NoiseSource(seed))

@@ -24,7 +24,7 @@ def main() -> None:
         sys.exit(error.exit_code)
     except click.Abort:
         sys.exit("Interrupted.")
-    except (click.ClickException, ValueError, OSError) as error:
+    except (click.ClickException, ValueError, OSError, ImportError) as error:
         message = error.format_message() if isinstance(error, click.ClickException) else str(error)
         click.echo(f"Error: {' '.join(message.split())}", err=True)
         sys.exit(getattr(error, "exit_code", 1))

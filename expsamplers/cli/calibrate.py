@@ -1,54 +1,78 @@
 """`expsamplers calibrate`."""
 
-import inspect
 from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from expsamplers.cli import options
 from expsamplers.cli.prompts import CALIBRATION_PROMPTS
 
-_GUIDANCE_SPREAD = (1.0, 0.7, 1.25, 0.85, 1.1)  # times the pipeline's own default
+_GUIDANCE_SPREAD = (0.6, 1.0, 1.3)  # times the pipeline's own default
 
 
 @click.command()
 @options.model_options
-@options.list_option("--guidance", options.NUMBER, None, "Scales to fit over. [default: 0.7 to 1.25 times the model's]")
-@options.list_option("--steps", options.COUNT, "5,10", "The budgets of model calls to fit.")
-@click.option("--num-images", type=options.COUNT, help="Reference images. [default: what 1,000 calls a budget buy]")
+@options.list_option(
+    "--guidance", options.NUMBER, None, "Scales to measure. [default: 0.6, 1 and 1.3 times the model's]"
+)
+@options.list_option("--steps", options.COUNT, "5,10", "Numbers of calls that get a fitted plan too.")
+@click.option("--profile-only", is_flag=True, help="Fit no plans: the cheapest calibration.")
+@click.option(
+    "--match-steps",
+    type=options.COUNT,
+    help="Find the fewest calls that match the model's own scheduler at this many steps.",
+)
+@options.FRAMES
+@click.option(
+    "--num-images", type=options.COUNT, help="Reference images for each scale. [default: what the usual cost buys]"
+)
 @click.option("--seed", type=options.SEED, default=0, help="The first seed of the reference runs.")
-@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), required=True, help="The JSON file to write.")
+@click.option(
+    "--out", type=click.Path(dir_okay=False, path_type=Path), default="calibration.json", help="The file to write."
+)
 def calibrate(
-    guidance: list[float], steps: list[int], num_images: int | None, seed: int, out: Path, **model: Any
+    guidance: list[float],
+    steps: list[int],
+    profile_only: bool,
+    match_steps: int | None,
+    num_frames: int | None,
+    num_images: int | None,
+    seed: int,
+    out: Path,
+    **model: Any,
 ) -> None:
-    """Fit samplers to one model, for `generate --calibration` and `ExpScheduler`."""
+    """Measure one model, so that `generate --calibration` and `attach` need fewer calls."""
+    names_steps = click.get_current_context().get_parameter_source("steps") != ParameterSource.DEFAULT
+    if profile_only and (names_steps or match_steps):
+        raise ValueError("--profile-only fits no plan, so it takes no --steps or --match-steps")
     options.refuse_existing(out)
     options.prepare_folder(out.parent)
 
-    from tabulate import tabulate
-
     from expsamplers import api
-    from expsamplers.cli.model import ModelOptions, memory_advice
+    from expsamplers.cli.model_options import ModelOptions, memory_advice
+    from expsamplers.core.files import write_new
+    from expsamplers.planning.codec import as_bytes
 
-    chosen = ModelOptions(**model)
+    chosen = ModelOptions(**model, inputs={"num_frames": ("--num-frames", num_frames)})
     texts = chosen.texts_or(CALIBRATION_PROMPTS)
-    scales = guidance or _spread_guidance(chosen.pipe)
-    count = max(len(texts), len(scales))
-    calls = [chosen.call([texts[i % len(texts)]], scales[i % len(scales)]) for i in range(count)]
+    scales: list[Any] = guidance or [None]
+    usual = chosen.call(texts[:1], None) if not (guidance or match_steps) else None
+    if usual is not None and (chosen.effective_guidance(usual) or 1) > 1:
+        name = "true_cfg_scale" if chosen.default_of("true_cfg_scale") else "guidance_scale"
+        scales = [round(usual.get(name, chosen.default_of(name)) * factor, 2) for factor in _GUIDANCE_SPREAD]
+    # Three rounds at least, as --match-steps keeps the last third of the calls out, and each part needs every scale.
+    count = max(len(texts), 3 * len(scales))
+    calls = [chosen.call([texts[index * len(texts) // count]], scales[index % len(scales)]) for index in range(count)]
+    budgets = steps if names_steps or not (profile_only or match_steps) else ()
+    chosen.move_to_device()
     with memory_advice():
-        calibration = api.calibrate(chosen.pipe, steps=steps, calls=calls, images=num_images, seed=seed)
-    calibration.save(out)
-    rows = [
-        (fit.steps, fit.default_error, fit.error, f"{fit.gain:.2f}× less error" if fit.rows else "the default is kept")
-        for fit in calibration.fits
-    ]
-    click.echo(tabulate(rows, ["Calls", "Default's error", "Fit's error", "On unfitted runs"], "github", ".4f"))
-    click.echo(f"Wrote {out}")
-
-
-def _spread_guidance(pipe: Any) -> list[Any]:
-    """Scales around the pipeline's default, or just the default if that is not to guide."""
-    parameter = inspect.signature(pipe.__call__).parameters.get("guidance_scale")
-    usual = parameter.default if parameter else None
-    return [usual * factor for factor in _GUIDANCE_SPREAD] if isinstance(usual, int | float) and usual > 1 else [None]
+        calibration = api.calibrate(chosen.pipe, budgets, calls, match_steps=match_steps, images=num_images, seed=seed)
+    written = write_new(out, as_bytes(calibration.to_dict()))
+    click.echo(f"Wrote {written}" + f", as {out} appeared meanwhile" * (written != out))
+    click.echo(calibration)
+    if calibration.match and calibration.match.saves_calls:
+        click.echo(
+            f"es.attach(pipe, calibration={str(written)!r})  # then num_inference_steps={calibration.match.steps}"
+        )

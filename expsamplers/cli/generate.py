@@ -5,18 +5,26 @@ from typing import Any
 
 import click
 
-from expsamplers.cli.options import COUNT, EXISTING_FILE, FOLDER, NUMBER, SEED, model_options, prepare_folder
+from expsamplers.cli import options
+from expsamplers.cli.options import COUNT, EXISTING_FILE, FOLDER, MAX_PICTURES, NUMBER, SEED
 
 
 @click.command()
-@model_options
+@options.model_options
 @click.option("--guidance", type=NUMBER, help="The guidance scale. [default: the model's]")
-@click.option("--steps", type=COUNT, help="Model calls per image. [default: a calibration's most, else 20]")
+@click.option("--steps", type=COUNT, help="Model calls per image. [default: what a calibration recommends, else 20]")
 @click.option("--method", help='Such as dpmpp_2m or "DPM++ 2M Karras". [default: chosen for the model]')
 @click.option("--grid", help="Such as karras or trailing. [default: chosen for the model]")
-@click.option("--calibration", type=EXISTING_FILE, help="A file from `expsamplers calibrate`.")
+@options.CALIBRATION
+@click.option("--image", type=EXISTING_FILE, help="A picture to edit.")
+@click.option("--mask", type=EXISTING_FILE, help="White where --image is to be repainted.")
+@click.option(
+    "--strength",
+    type=click.FloatRange(0, 1, min_open=True),
+    help="How much of --image to change. [default: the model's]",
+)
 @click.option("--seed", type=SEED, default=0, help="Image i uses seed + i.")
-@click.option("--num-images", type=COUNT, default=1, help="Images per prompt.")
+@click.option("--num-images", type=click.IntRange(1, MAX_PICTURES), default=1, help="Images per prompt.")
 @click.option("--batch-size", type=COUNT, help="Images per model call. [default: 1 with a prompt, else 8]")
 @click.option("--compile", "compile_network", is_flag=True, help="Run the network through torch.compile.")
 @click.option("--resume", is_flag=True, help="Make only the pictures that are missing from the folder.")
@@ -26,7 +34,10 @@ def generate(
     steps: int | None,
     method: str | None,
     grid: str | None,
-    calibration: Path | None,
+    calibration: str | None,
+    image: Path | None,
+    mask: Path | None,
+    strength: float | None,
     seed: int,
     num_images: int,
     batch_size: int | None,
@@ -37,18 +48,28 @@ def generate(
 ) -> None:
     """Make pictures: one PNG each, and a contact sheet."""
     from expsamplers.core.grids import check_steps
-    from expsamplers.planning.calibration import Calibration
+    from expsamplers.planning.calibration import as_calibration
     from expsamplers.planning.names import resolve_names
 
+    if calibration and (method or grid):
+        raise ValueError("a calibration chooses its own method and grid; give --calibration, or --method and --grid")
+    if not image and (mask or strength):
+        raise ValueError("--mask and --strength need an --image to edit")
+    check_steps(steps or 1)
     method, grid = resolve_names(method, grid)
-    fitted = Calibration.load(calibration) if calibration else None
-    steps = check_steps(steps or (max(fit.steps for fit in fitted.fits) if fitted else 20))
-    choices = {"method": method, "grid": grid, "calibration": fitted}
-    solver = {name: value for name, value in choices.items() if value}
-    prepare_folder(out)
+    choices = {"method": method, "grid": grid, "calibration": as_calibration(calibration)}
+    options.prepare_folder(out)
 
-    from expsamplers.cli.model import ModelOptions
+    from expsamplers.cli.editing import prepare_edit, read_picture
+    from expsamplers.cli.model_options import ModelOptions
     from expsamplers.cli.picture_job import PictureJob
 
-    job = PictureJob(ModelOptions(**model), solver, steps, guidance, seed, num_images, out)
-    job.run(batch_size or (1 if job.options.texts else 8), resume, compile_network)
+    chosen = ModelOptions(**model)
+    if num_images * len(chosen.texts) > MAX_PICTURES:
+        raise ValueError(f"one job makes at most {MAX_PICTURES:,} pictures; split the prompts")
+    if image:
+        prepare_edit(chosen, read_picture(image), read_picture(mask) if mask else None, strength)
+    job = PictureJob(
+        chosen, {name: value for name, value in choices.items() if value}, steps, guidance, seed, num_images, out
+    )
+    job.run(batch_size or (1 if chosen.texts else 8), resume, compile_network)

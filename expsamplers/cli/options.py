@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import math
+import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -10,6 +11,8 @@ import click
 
 IMAGE_MODEL = "google/ddpm-cifar10-32"
 TEXT_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
+
+MAX_PICTURES = 1_000_000
 
 COUNT = click.IntRange(min=1)
 SEED = click.IntRange(0, 2**62)
@@ -27,6 +30,26 @@ NUMBER = click.types.FuncParamType(_finite)
 NUMBER.name = "number"
 
 
+def _text(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"character {error.start + 1} is not UTF-8; set the terminal to UTF-8") from error
+    return text
+
+
+def _lora(text: str) -> tuple[str, float]:
+    found = re.fullmatch(r"(.+):([-+]?(?:\d+\.?\d*|\.\d+))", text)
+    return (found[1], float(found[2])) if found else (text, 1.0)
+
+
+TEXT, LORA = click.types.FuncParamType(_text), click.types.FuncParamType(_lora)
+TEXT.name, LORA.name = "text", "source[:weight]"
+SIDE = click.IntRange(1, 16_384)
+FRAMES = click.option("--num-frames", type=click.IntRange(1, 10_000), help="For a video model. [default: the model's]")
+CALIBRATION = click.option("--calibration", help="A file from `expsamplers calibrate`, or a Hub repository with one.")
+
+
 def list_option(name: str, item_type: click.ParamType, default: str | None, help: str) -> Callable[[Any], Any]:
     """An option that takes values with commas between them, and may be repeated."""
 
@@ -41,12 +64,19 @@ def list_option(name: str, item_type: click.ParamType, default: str | None, help
 def model_options(command: Callable[..., None]) -> Callable[..., None]:
     """The options that say which model runs, where, and on what: the fields of `ModelOptions`."""
     options = [
-        click.option("--model", help=f"A Hub id or a folder. [default: {IMAGE_MODEL}; with a prompt, {TEXT_MODEL}]"),
-        click.option("--prompt", help="The text to draw."),
+        click.option(
+            "--model", help=f"A Hub id, folder or file. [default: {IMAGE_MODEL}; with a prompt, {TEXT_MODEL}]"
+        ),
+        click.option("--variant", help="Such as fp16. [default: the plain weights, or else the only variant]"),
+        click.option("--config", help="For a single file: a model with its configs. [default: told from the file]"),
+        click.option(
+            "--lora", type=LORA, multiple=True, help="A LoRA's file or Hub id, and its weight. May be repeated."
+        ),
+        click.option("--prompt", type=TEXT, help="The text to draw."),
         click.option("--prompts", type=EXISTING_FILE, help="A UTF-8 file with one prompt a line."),
-        click.option("--negative-prompt", help="What guidance steers away from."),
-        click.option("--width", type=COUNT, help="In pixels. [default: the model's]"),
-        click.option("--height", type=COUNT, help="In pixels. [default: the model's]"),
+        click.option("--negative-prompt", type=TEXT, help="What guidance steers away from."),
+        click.option("--width", type=SIDE, help="In pixels. [default: the model's]"),
+        click.option("--height", type=SIDE, help="In pixels. [default: the model's]"),
         click.option("--device", help="Such as cuda:1, mps or cpu. [default: the best there is]"),
         click.option(
             "--dtype",

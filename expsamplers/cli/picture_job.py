@@ -1,8 +1,7 @@
 """The work of `generate`: which pictures to make, which process makes each, and their files."""
 
-import hashlib
-import json
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -14,17 +13,17 @@ import torch
 from PIL import Image
 from tqdm import tqdm
 
-from expsamplers.cli.model import ModelOptions, memory_advice
+from expsamplers.cli.model_options import ModelOptions, memory_advice
+from expsamplers.cli.picture_check import PictureCheck
 from expsamplers.core.files import write_atomically
+from expsamplers.evaluation.fingerprint import fingerprint
 from expsamplers.evaluation.pictures import contact_sheet, png_bytes, thumbnail
-from expsamplers.scheduler import ExpScheduler
-from expsamplers.scheduler.borrowing import accepts
+from expsamplers.scheduler.attaching import attach
+from expsamplers.scheduler.borrowing import accepts, strength_of
 
 SHEET_LIMIT = 64
-
-
-def _short_hash(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:10]
+_USUAL_STEPS = 20
+_NOT_STILL = ("num_frames", "video_length", "audio_length_in_s", "audio_duration", "audio_end_in_s", "duration")
 
 
 @dataclass
@@ -33,38 +32,58 @@ class PictureJob:
 
     options: ModelOptions
     solver: dict[str, Any]
-    steps: int
+    steps: int | None
     guidance: float | None
     seed: int
     per_prompt: int
     out: Path
 
     def __post_init__(self) -> None:
-        self.total = self.per_prompt * (len(self.options.texts) or 1)
+        options, pipe = self.options, self.options.pipe
+        if any(accepts(pipe, name) for name in _NOT_STILL):
+            raise ValueError(f"a {type(pipe).__name__} does not make still pictures; use the Python API")
+        self.total = self.per_prompt * (len(options.texts) or 1)
         self.rank, self.processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        calibration = self.solver.get("calibration")
+        call = options.call([self._prompt(0)], self.guidance)  # a bad option fails here, before any work
+        scheduler = attach(pipe, **self.solver)
+        config, calibration = scheduler.config, scheduler.settings.solver.calibration
+        self._steps = self.steps or (calibration and calibration.recommended_steps) or _USUAL_STEPS
+        self._calls = max(1, int(self._steps * strength_of(pipe, call)))
+        edit = [call.get(name) for name in ("image", "mask_image")]
         self._shared_settings = {
-            "model": self.options.name,
-            "negative_prompt": self.options.negative_prompt,
+            "model_digest": fingerprint(pipe),
+            "negative_prompt": options.negative_prompt,
             "guidance": self.guidance,
-            "steps": self.steps,
-            "method": self.solver.get("method", "default"),
-            "grid": self.solver.get("grid", "default"),
-            "calibration": calibration and calibration.to_dict()["sha256"],
-            "width": self.options.width,
-            "height": self.options.height,
-            "dtype": self.options.dtype,
+            "steps": self._steps,
+            "method": config["method"] or ("calibrated" if calibration else "default"),
+            "grid": config["grid"] or "default",
+            "calibration": calibration and config["calibration"]["sha256"],
+            "width": options.width,
+            "height": options.height,
+            "dtype": options.dtype,
+            "image_digest": fingerprint(edit) if edit[0] else None,
+            "strength": call.get("strength"),
         }
+        self._shared_digest = fingerprint(self._shared_settings)
 
     def _prompt(self, index: int) -> str | None:
         return self.options.texts[index // self.per_prompt] if self.options.texts else None
 
-    def _settings(self, index: int) -> dict[str, str]:
-        settings = {"prompt": self._prompt(index), "seed": self.seed + index, **self._shared_settings}
-        return {name: str(value) for name, value in settings.items() if value is not None}
+    def _metadata(self, index: int) -> dict[str, str]:
+        """The model's name and the plan only describe the picture: they are no part of its file name."""
+        plan, loras = (
+            self.options.pipe.scheduler.plan,
+            ", ".join(f"{name}:{weight:g}" for name, weight in self.options.lora),
+        )
+        notes = {"model": self.options.name, "lora": loras or None, "plan": plan.reason}
+        settings = {"prompt": self._prompt(index), "seed": self.seed + index, **self._shared_settings, **notes}
+        return {
+            name: str(value).encode(errors="replace").decode() for name, value in settings.items() if value is not None
+        }
 
     def _path(self, index: int) -> Path:
-        return self.out / f"{index:05d}-{_short_hash(self._settings(index))}.png"
+        digest = fingerprint(repr((self._shared_digest, self._prompt(index), self.seed + index)))
+        return self.out / f"{index:05d}-{digest[:10]}.png"
 
     def _missing(self) -> Iterator[int]:
         """This process's share of the pictures that do not exist yet."""
@@ -77,49 +96,58 @@ class PictureJob:
                 f"{self.out} already holds {share - missing} of these pictures; "
                 "add --resume to make only the rest, or change --seed or --out"
             )
-        if missing:
-            self._make_missing(missing, batch_size, compile_network)
+        faults = self._make_missing(missing, batch_size, compile_network) if missing else Counter[str]()
         self._write_sheet()
-        click.echo(f"Made {missing} picture{'s' * (missing != 1)} in {self.out}")
+        made = missing - faults.total()
+        click.echo(f"Made {made} picture{'s' * (made != 1)} in {self.out}")
+        if faults:
+            raise ValueError("; ".join(f"{count} not saved, as {cause}" for cause, count in faults.items()))
 
-    def _make_missing(self, count: int, batch_size: int, compile_network: bool) -> None:
-        pipe = self.options.pipe
-        self.options.call([self._prompt(0)], self.guidance)  # a bad option fails here, before the progress bar
-        scheduler = ExpScheduler.from_config(pipe.scheduler.config, **self.solver)
-        if (calibration := self.solver.get("calibration")) and self.steps not in [
-            fit.steps for fit in calibration.fits
-        ]:
-            click.echo(f"The calibration has no plan for {self.steps} steps, so the ordinary sampler runs.", err=True)
+    def _make_missing(self, count: int, batch_size: int, compile_network: bool) -> Counter[str]:
+        """Return how many pictures failed, by cause."""
+        self.options.move_to_device()
         for name in ("unet", "transformer", "transformer_2") if compile_network else ():
-            if network := pipe.components.get(name):
+            if network := self.options.pipe.components.get(name):
                 network.compile()
 
-        indices = self._missing()
+        indices, faults = self._missing(), Counter[str]()
         # The delay keeps the bar away from a pipeline's own complaints about its arguments.
-        bar = tqdm(total=count * self.steps, unit="call", delay=1, position=self.rank)
+        bar = tqdm(total=count * self._calls, unit="call", delay=1, position=self.rank)
         with bar, memory_advice("a smaller --batch-size"):
             while batch := list(islice(indices, batch_size)):
-                for index, picture in zip(batch, self._sample(scheduler.config, batch, bar), strict=True):
-                    write_atomically(self._path(index), png_bytes(picture, self._settings(index)), writer="generate")
+                for index, picture in zip(batch, self._sample(batch, bar), strict=True):
+                    if isinstance(picture, str):
+                        faults[picture] += 1
+                    else:
+                        write_atomically(
+                            self._path(index), png_bytes(picture, self._metadata(index)), writer="generate"
+                        )
+        if self._shared_settings["calibration"]:
+            click.echo(f"Ran {self.options.pipe.scheduler.plan.reason}.", err=True)
+        return faults
 
-    def _sample(self, config: Any, batch: list[int], bar: tqdm) -> list[Image.Image]:
+    def _sample(self, batch: list[int], bar: tqdm) -> list[Image.Image | str]:
+        """Each picture, or why there is none."""
         pipe, seeds = self.options.pipe, [self.seed + index for index in batch]
-        pipe.scheduler = scheduler = ExpScheduler.from_config(config, seed=seeds)
-        scheduler.on_step = lambda state: bar.update(len(batch))
         call = self.options.call([self._prompt(index) for index in batch], self.guidance)
+        call |= {name: [call[name]] * len(batch) for name in ("image", "mask_image") if name in call}
         if accepts(pipe, "output_type"):
             call["output_type"] = "pil"
-        # Generators on the CPU give the same noise on every kind of device.
-        generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        result = pipe(**call, num_inference_steps=self.steps, generator=generators)
-        if not hasattr(result, "images"):
-            raise ValueError(f"a {type(pipe).__name__} does not make still pictures; use the Python API")
-        return result.images
+        with PictureCheck(pipe, len(batch)) as check:
+
+            def on_step(state: torch.Tensor) -> None:
+                check.latents = state
+                bar.update(len(batch))
+
+            attach(pipe, seed=seeds).on_step = on_step
+            # Generators on the CPU give the same noise on every kind of device.
+            generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+            return check.judge(pipe(**call, num_inference_steps=self._steps, generator=generators))
 
     def _write_sheet(self) -> None:
         """Whichever process finds the first pictures complete makes their sheet."""
         paths = [self._path(index) for index in range(min(self.total, SHEET_LIMIT))]
-        sheet = self.out / f"contact-sheet-{_short_hash([path.name for path in paths])}.png"
+        sheet = self.out / f"contact-sheet-{fingerprint([path.name for path in paths])[:10]}.png"
         if all(path.exists() for path in paths) and not sheet.exists():
             pictures = [thumbnail(Image.open(path)) for path in paths]
             write_atomically(sheet, png_bytes(contact_sheet(pictures)), writer=str(self.rank))

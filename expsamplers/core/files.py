@@ -1,5 +1,6 @@
 """Writing files so that a crash leaves the old content or the new, never a part."""
 
+import itertools
 import os
 import uuid
 from pathlib import Path
@@ -16,3 +17,16 @@ def write_atomically(path: Path, content: bytes, writer: str | None = None) -> N
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_new(path: Path, content: bytes) -> Path:
+    """Write to `path` or, if that is taken, to the first free name with a number added. Return the path used."""
+    free = path
+    for number in itertools.count(2):
+        try:
+            free.touch(exist_ok=False)
+            break
+        except FileExistsError:
+            free = path.with_stem(f"{path.stem}-{number}")
+    write_atomically(free, content)
+    return free

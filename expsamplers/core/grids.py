@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from numbers import Integral
 from types import MappingProxyType
+from typing import Any
 
 import numpy as np
 
@@ -57,10 +58,10 @@ def logsnr(schedule: Schedule, count: int) -> Array:
     return _times_from_top(schedule, np.geomspace(top, bottom, count))
 
 
-def karras(schedule: Schedule, count: int) -> Array:
-    """Even in (σ/α)^(1/7) (Karras et al. 2022, arXiv:2206.00364)."""
+def karras(schedule: Schedule, count: int, rho: float = 7.0) -> Array:
+    """Even in (σ/α)^(1/`rho`) (Karras et al. 2022, arXiv:2206.00364)."""
     top, bottom = _ratio_range(schedule)
-    return _times_from_top(schedule, np.linspace(top ** (1 / 7), bottom ** (1 / 7), count) ** 7)
+    return _times_from_top(schedule, np.linspace(top ** (1 / rho), bottom ** (1 / rho), count) ** rho)
 
 
 def logistic(schedule: Schedule, count: int, centre: float = 1.3, width: float = 2.0, floor: float = 0.5) -> Array:
@@ -73,8 +74,41 @@ def logistic(schedule: Schedule, count: int, centre: float = 1.3, width: float =
         return _times_from_top(schedule, math.exp(centre) * (mass / (1 - mass)) ** width)
 
 
+# σ/α at the ten calls and at the end, as optimised on the real weights.
+_ALIGNED_SD = (14.615, 6.475, 3.861, 2.697, 1.886, 1.396, 0.963, 0.652, 0.399, 0.152, 0.029)
+_ALIGNED_SDXL = (14.615, 6.315, 3.771, 2.181, 1.342, 0.862, 0.555, 0.380, 0.234, 0.113, 0.029)
+
+
+def _aligned(table: tuple[float, ...], schedule: Schedule, count: int) -> Array:
+    """Log-linear between the table's entries, from the schedule's own top. A narrower range squeezes the table."""
+    top, bottom = _ratio_range(schedule)
+    logs = np.log(table)
+    logs = np.interp(logs, logs[[-1, 0]], np.log([max(bottom, table[-1]), min(top, table[0])]))
+    logs[0] = math.log(top)
+    return _times_from_top(schedule, np.exp(np.interp(np.arange(count) / count, np.linspace(0, 1, len(table)), logs)))
+
+
+def ays(schedule: Schedule, count: int) -> Array:
+    """Align Your Steps, as optimised for Stable Diffusion 1.5 (Sabour et al. 2024, arXiv:2404.14507)."""
+    return _aligned(_ALIGNED_SD, schedule, count)
+
+
+def ays_sdxl(schedule: Schedule, count: int) -> Array:
+    """The same for SDXL."""
+    return _aligned(_ALIGNED_SDXL, schedule, count)
+
+
+def kl_optimal(schedule: Schedule, count: int) -> Array:
+    """Even in atan(σ/α), which is optimal for Gaussian data (the same paper)."""
+    top, bottom = _ratio_range(schedule)
+    return _times_from_top(schedule, np.tan(np.linspace(math.atan(top), math.atan(bottom), count)))
+
+
 GRIDS: Mapping[str, Grid] = MappingProxyType(
-    {grid.__name__: grid for grid in (linspace, leading, trailing, logsnr, karras, beta, logistic)}
+    {
+        grid.__name__: grid
+        for grid in (linspace, leading, trailing, logsnr, karras, beta, logistic, ays, ays_sdxl, kl_optimal)
+    }
 )
 """Every grid, by name."""
 
@@ -125,7 +159,8 @@ def checked(grid: Grid) -> Grid:
     return times
 
 
-def _descending(values: Sequence[float], name: str) -> Array:
+def descending(values: Any, name: str) -> Array:
+    """A caller's list, array or tensor of falling numbers, checked."""
     array = np.asarray(values.tolist() if hasattr(values, "tolist") else values, dtype=np.float64)
     if array.ndim != 1 or not 1 <= len(array) <= MAX_STEPS:
         raise ValueError(f"{name} must be a flat list of 1 to {MAX_STEPS:,} numbers, not of shape {array.shape}")
@@ -147,7 +182,7 @@ def within(values: Array, low: float, high: float, name: str, slack: float = 1e-
 
 def times_from_timesteps(schedule: Schedule, timesteps: Sequence[float]) -> Array:
     """The caller's timesteps, checked: one per model call."""
-    times = within(_descending(timesteps, "timesteps"), *schedule.domain, "timesteps")
+    times = within(descending(timesteps, "timesteps"), *schedule.domain, "timesteps")
     if schedule.level(times[-1]).sigma == 0:
         raise ValueError("timesteps are where the model is called, so they cannot end at σ = 0")
     return times
@@ -158,7 +193,7 @@ def times_from_sigmas(schedule: Schedule, sigmas: Sequence[float]) -> tuple[Arra
 
     As in diffusers, flow sigmas are one unshifted σ per call; all others are σ/α, with the end level last.
     """
-    values = _descending(sigmas, "sigmas")
+    values = descending(sigmas, "sigmas")
     is_flow = isinstance(schedule, FlowMatching)
     ends_clean = values[-1] == 0
     if len(values) == 1 and (ends_clean or not is_flow):

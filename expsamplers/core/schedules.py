@@ -67,7 +67,7 @@ class Form(NamedTuple):
 
 DATA, NOISE, VELOCITY = Form(1.0, 0.0), Form(0.0, 1.0), Form(-1.0, 1.0)
 
-PREDICTIONS = ("epsilon", "v", "x0", "flow", "reversed_flow")
+PREDICTIONS = ("epsilon", "v", "x0", "flow", "reversed_flow", "score")
 
 
 class Schedule(ABC):
@@ -131,6 +131,8 @@ class Schedule(ABC):
                 return VELOCITY
             case "reversed_flow":
                 return Form(1.0, -1.0)
+            case "score":
+                return Form(0.0, -1 / level.sigma)
             case "v":
                 return Form(-level.sigma, level.alpha)
         raise ValueError(f"unknown prediction {prediction!r}; choose from {', '.join(PREDICTIONS)}")

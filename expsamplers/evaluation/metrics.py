@@ -1,18 +1,39 @@
-"""The measures: error, calls saved, and fine detail."""
+"""The measures: error, calls saved, their intervals, and fine detail."""
 
 import math
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+from expsamplers.core.schedules import Array
+
+_RESAMPLES = 400
+
+
+def image_errors(latents: Tensor, reference: Tensor) -> Array:
+    """Each image's RMS distance to the reference. Infinite where a run blew up."""
+    errors = (latents - reference).flatten(1).square().mean(1).sqrt().double().numpy()
+    return np.where(np.isfinite(errors), errors, math.inf)
 
 
 def mean_error(latents: Tensor, reference: Tensor) -> float:
-    """The RMS distance to the reference, per image, averaged. Infinite if a run blew up."""
-    error = (latents - reference).flatten(1).square().mean(1).sqrt().mean().item()
-    return error if math.isfinite(error) else math.inf
+    return float(image_errors(latents, reference).mean())
+
+
+def resamples(images: int) -> NDArray[np.int64]:
+    """The bootstrap's draws of images. They are the same for every sampler, so that ratios are paired."""
+    return np.random.default_rng(0).integers(images, size=(_RESAMPLES, images))
+
+
+def interval(values: Array) -> tuple[float, float]:
+    """The central 95% of a statistic's values over the `resamples`."""
+    low, high = np.quantile(values, [0.025, 0.975], method="nearest")
+    return float(low), float(high)
 
 
 class Saving(NamedTuple):

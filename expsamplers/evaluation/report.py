@@ -1,71 +1,141 @@
-"""A comparison as a table, a plot and a contact sheet."""
+"""A comparison's results as a table, a plot and a contact sheet."""
 
+import base64
+import html
 import io
+import json
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from PIL.Image import Image
 from tabulate import tabulate
 
-from expsamplers.evaluation.comparison import Comparison
-from expsamplers.evaluation.pictures import contact_sheet, thumbnail
-from expsamplers.evaluation.workload import Workload
+from expsamplers.core.files import write_new
+from expsamplers.evaluation.pictures import contact_sheet, png_bytes, thumbnail
+from expsamplers.evaluation.results import Results
+from expsamplers.evaluation.workloads import Workload
+
+if TYPE_CHECKING:
+    from expsamplers.evaluation.perception import PerceptualDistance
+
+_SHEET_IMAGES = 8
 
 
-def table(comparison: Comparison) -> str:
-    """At each budget: ours, the best stock setting, and the popular one."""
-    best, budgets = comparison.best_stock(), {measured.steps for measured in comparison.ours}
-    shown = [(measured.sampler, measured) for measured in comparison.ours]
-    for measured in comparison.stock:
-        if measured.steps in budgets and (measured is best[measured.steps] or measured.sampler == comparison.popular):
-            kind = "best stock" if measured is best[measured.steps] else "stock"
-            shown.append((f"{kind}: {measured.sampler}", measured))
-    rows = [
-        (
-            measured.steps,
-            name,
-            f"{measured.error:.4f}",
-            str(comparison.saving(measured)),
-            str(comparison.saving(measured, comparison.popular)),
-            f"{measured.seconds:.3f}",
+@dataclass(repr=False)
+class Comparison:
+    """The result of `compare`. Print it for a table, show it in a notebook, or `save` it.
+
+    Attributes:
+        results: Every `Measurement`: `results.baseline`, `results.ours` and `results.stock`.
+        sheet: The same seeds in rows: the reference, then each row of the table. None if there are no pictures.
+        about: What was compared, for the JSON file.
+    """
+
+    results: Results
+    sheet: Image | None = None
+    about: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, results: Results, workload: Workload, distance: "PerceptualDistance | None" = None) -> "Comparison":
+        """Decode the pictures for the sheet and, if asked, measure their perceptual distances."""
+        rows, count = results.shown(), len(results.reference) if distance else _SHEET_IMAGES
+        reference = workload.pictures(results.reference, count)
+        if not reference:
+            if distance:
+                raise ValueError("a perceptual distance needs a pipeline that decodes its latents to pictures")
+            return cls(results)
+        features = distance.features(reference) if distance else None
+        thumbnails = [thumbnail(picture) for picture in reference[:_SHEET_IMAGES]]
+        for row in rows:
+            pictures = workload.pictures(row.latents, count)
+            thumbnails += map(thumbnail, pictures[:_SHEET_IMAGES])
+            if distance and features is not None:
+                results.perceptual[row.sampler, row.steps] = float(distance(pictures, features).mean())
+        return cls(
+            results, contact_sheet(thumbnails, ["reference", *(f"{row.calls} calls, {row.sampler}" for row in rows)])
         )
-        for name, measured in sorted(shown, key=lambda item: item[1].steps)
-    ]
-    headers = ["Calls", "Sampler", "Error", "Calls saved", f"against {comparison.popular}", "Seconds an image"]
-    return tabulate(rows, headers, tablefmt="github", disable_numparse=True)
 
+    def table(self, form: str = "github") -> str:
+        """The table, in one of `tabulate`'s formats."""
+        results, rows = self.results, []
+        for row in results.shown():
+            is_rival = all(row is not each for each in (*results.ours, results.baseline))
+            cells = {
+                "Calls": row.calls,
+                "Sampler": "best rival: " * (is_rival and row.sampler != results.baseline.sampler) + row.sampler,
+                "Error": f"{row.error:.4f}",
+                "95% interval": "{:.4f} to {:.4f}".format(*row.interval),
+                "Worst image": f"{row.errors.max():.4f} (no. {row.errors.argmax()})",
+                "Against the baseline": "baseline" if row is results.baseline else f"{results.change(row):+.0f}%",
+                "Calls saved": "" if is_rival or row is results.baseline else results.saving(row),
+                "Seconds an image": f"{row.seconds:.3f}",
+            }
+            distance = results.perceptual.get((row.sampler, row.steps))
+            rows.append(cells if distance is None else cells | {"Perceptual distance": f"{distance:.4f}"})
+        return tabulate(
+            [{name: str(cell) for name, cell in row.items()} for row in rows], "keys", form, disable_numparse=True
+        )
 
-def draw_errors(axes: Axes, comparison: Comparison) -> None:
-    """Error against model calls, on logarithmic axes."""
-    curves = {name: [each for each in comparison.ours if each.sampler == name] for name, *_ in comparison.ours}
-    for name, points in curves.items():
-        axes.loglog([each.steps for each in points], [each.error for each in points], "o-", label=name)
-    popular = [each for each in comparison.stock if each.sampler == comparison.popular]
-    best = list(comparison.best_stock().values())
-    for name, points, style in (("best stock", best, "k.-"), (comparison.popular, popular, "k.:")):
-        axes.loglog([each.steps for each in points], [each.error for each in points], style, label=name)
-    budgets = [each.steps for each in best]
-    axes.set_xticks(budgets, [str(steps) for steps in budgets])
-    axes.set_xticks([], minor=True)
-    axes.set(xlabel="model calls", ylabel="RMS distance to the converged sample")
-    axes.grid(alpha=0.3)
-    axes.legend()
+    def __repr__(self) -> str:
+        failed = len(self.results.failures)
+        return self.table() + f"\n{failed} rival runs failed and were left out; the JSON file says why." * bool(failed)
 
+    def _repr_html_(self) -> str:
+        files = {"Error against model calls": self.plot()} | ({"Pictures": png_bytes(self.sheet)} if self.sheet else {})
+        tags = (
+            f'<img alt="{html.escape(name)}" src="data:image/png;base64,{base64.b64encode(file).decode()}">'
+            for name, file in files.items()
+        )
+        return self.table("html") + "".join(tags)
 
-def plot(comparison: Comparison) -> bytes:
-    """`draw_errors` as a PNG file."""
-    figure, file = Figure(layout="constrained"), io.BytesIO()
-    draw_errors(figure.subplots(), comparison)
-    figure.savefig(file, format="png", dpi=130)
-    return file.getvalue()
+    def draw(self, axes: Axes) -> None:
+        """Draw error against model calls, on logarithmic axes."""
+        results = self.results
+        curves = {name: [each for each in results.ours if each.sampler == name] for name, *_ in results.ours}
+        for name, points in curves.items():
+            axes.loglog([each.calls for each in points], [each.error for each in points], "o-", label=name)
+            low, high = zip(*(each.interval for each in points), strict=True)
+            axes.fill_between([each.calls for each in points], low, high, alpha=0.15)
+        own, best = (
+            [each for each in results.stock if each.sampler == results.baseline.sampler],
+            [*results.best_stock().values()],
+        )
+        for name, points, style in (("best rival", best, "k.-"), (results.baseline.sampler, own, "k.:")):
+            axes.loglog([each.calls for each in points], [each.error for each in points], style, label=name)
+        axes.axhline(
+            results.baseline.error, color="grey", linestyle="--", label=f"the same at {results.baseline.steps} steps"
+        )
+        budgets = [each.steps for each in best]
+        axes.set_xticks(budgets, [str(steps) for steps in budgets])
+        axes.set_xticks([], minor=True)
+        axes.set(xlabel="model calls", ylabel="RMS distance to the converged sample")
+        axes.grid(alpha=0.3)
+        axes.legend()
 
+    def plot(self) -> bytes:
+        """`draw`, as a PNG file."""
+        figure, file = Figure(layout="constrained"), io.BytesIO()
+        self.draw(figure.subplots())
+        figure.savefig(file, format="png", dpi=130)
+        return file.getvalue()
 
-def side_by_side(comparison: Comparison, workload: Workload, budgets: list[int], images: int = 8) -> Image:
-    """The same seeds in rows: the reference, then at each budget the best stock setting and ours."""
-    rows, best = {"reference": comparison.reference}, comparison.best_stock()
-    for steps in budgets:
-        if steps in best:
-            rows[f"{steps} calls, best stock: {best[steps].sampler}"] = best[steps].latents
-        rows |= {f"{steps} calls, {each.sampler}": each.latents for each in comparison.ours if each.steps == steps}
-    pictures = [thumbnail(picture) for latents in rows.values() for picture in workload.pictures(latents, images)]
-    return contact_sheet(pictures, list(rows))
+    def to_dict(self) -> dict[str, Any]:
+        """Every figure, as plain JSON values."""
+        return {**self.about, **self.results.to_dict()}
+
+    def save(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Write the JSON file, the plot and the sheet, replacing nothing, and return their paths."""
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        files = {
+            "results.json": json.dumps(self.to_dict(), indent=1, ensure_ascii=False).encode(),
+            "errors.png": self.plot(),
+        }
+        files |= {"contact-sheet.png": png_bytes(self.sheet)} if self.sheet else {}
+        stem = time.strftime("%Y%m%d-%H%M%S")
+        return [write_new(Path(folder, f"{stem}-{name}"), content) for name, content in files.items()]

@@ -8,7 +8,8 @@ from expsamplers.methods.quadrature import GAUSS_POINTS, lagrange_weights, mean_
 
 Average = Callable[[Form, Sequence[Level], Level, Level], Sequence[float]]
 
-_LONG_NOISY_STEP, _LONG_STEP = 0.5, 1.1  # in λ; scripts/stress.py shows the spread that they bound
+# In λ. Twenty Karras steps of Stable Diffusion stay below both; scripts/stress.py shows the spread that they bound.
+_LONG_NOISY_STEP, _LONG_STEP = 0.53, 1.1
 
 
 def _in_log_snr(nodes: Sequence[Level], start: Level, end: Level, rate: float) -> list[float]:

@@ -20,12 +20,14 @@ class Method(ABC):
         paper: The method's source.
         form: The variable that is extrapolated; None for the schedule's own (ε, or a flow's velocity).
         kept: The share of the state's noise that survives a step from one level to another.
+        reaches_clean: Whether it can extrapolate to σ = 0, where λ is infinite. If not, that step is first order.
     """
 
     order: int
     paper: str
     form: Form | None = DATA
     kept: Callable[[Level, Level], float] = ode
+    reaches_clean: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "__doc__", f"Order {self.order}. {self.paper}.")
@@ -42,6 +44,19 @@ class Method(ABC):
     def place(self, schedule: Schedule, times: Array) -> Array:
         """Move a named grid's times to where this method wants its calls. The first and last stay."""
         return times
+
+    def with_stages(self, schedule: Schedule, times: Array, last: float | None) -> Array:
+        """The time of every call, if a whole step begins at each of `times`. The run ends at `last`, or at σ = 0."""
+        return times
+
+    def step_starts(self, schedule: Schedule, levels: Sequence[Level]) -> list[int]:
+        """The index of each level at which a whole step begins, and then of the last."""
+        return list(range(len(levels)))
+
+    @property
+    def looks_back(self) -> bool:
+        """Whether a step uses the predictions of earlier steps."""
+        return False
 
     def compile(self, schedule: Schedule, levels: Sequence[Level]) -> Plan:
         """The plan that calls the model at each level but the last."""
@@ -62,7 +77,9 @@ class Method(ABC):
 
     def is_singular(self, schedule: Schedule, level: Level) -> bool:
         """Whether a level must stay out of interpolation. Only a flow's velocity is regular at α = 0."""
-        return level.sigma == 0 or (level.is_pure_noise and self.variable(schedule) != VELOCITY)
+        return (level.sigma == 0 and not self.reaches_clean) or (
+            level.is_pure_noise and self.variable(schedule) != VELOCITY
+        )
 
     def may_extrapolate(self, form: Form, earlier: Level, start: Level, end: Level) -> bool:
         """Whether the step is not far longer in λ than the one before it, as the last is on a grid even in t.

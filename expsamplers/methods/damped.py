@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from expsamplers.core.schedules import Form, Level, Schedule
+from expsamplers.core.schedules import Form, Level
 from expsamplers.methods.multistep import Multistep
 from expsamplers.methods.quadrature import GAUSS_POINTS, lagrange_weights
 
@@ -104,9 +104,6 @@ class DampedAdams(Multistep):
     Adams–Bashforth has every θ = 1. The last step, to σ = 0, extrapolates too.
     """
 
-    def is_singular(self, schedule: Schedule, level: Level) -> bool:
-        return level.is_pure_noise
-
     def may_extrapolate(self, form: Form, earlier: Level, start: Level, end: Level) -> bool:
         return True  # a long step has its shares, and a variable that is bounded at σ = 0
 
@@ -114,4 +111,6 @@ class DampedAdams(Multistep):
 def damped_adams(damping: Damping) -> DampedAdams:
     corrector = damping.corrector_length > 0
     paper = "The default sampler; see docs/method.md"
-    return DampedAdams(order=2 + corrector, paper=paper, nodes=damping.nodes, average=damping, corrector=corrector)
+    return DampedAdams(
+        order=2 + corrector, paper=paper, nodes=damping.nodes, average=damping, corrector=corrector, reaches_clean=True
+    )

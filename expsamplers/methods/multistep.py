@@ -24,6 +24,10 @@ class Multistep(Method):
     average: Average = exponential
     corrector: bool = False
 
+    @property
+    def looks_back(self) -> bool:
+        return self.nodes > 1 or self.corrector
+
     def rows(self, schedule: Schedule, levels: Sequence[Level]) -> Iterator[Row]:
         form = self.variable(schedule)
 

@@ -1,5 +1,6 @@
 """Methods that use nothing from earlier steps."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -29,6 +30,7 @@ class RungeKutta(Method):
 
     stages: tuple[float, ...]
     average: Average
+    noisy_stages: bool = False  # whether each stage takes its share of the step's fresh noise
 
     def is_singular(self, schedule: Schedule, level: Level) -> bool:
         # A stage's change in ε is multiplied by the σ/α that the step began at: 20,000 on top of the cosine schedule.
@@ -42,7 +44,20 @@ class RungeKutta(Method):
         if self.variable(schedule) != NOISE or start.ratio < _MUCH_NOISE:
             return self.variable(schedule)
         is_sudden = before != start and not self.may_extrapolate(DATA, before, start, end)
-        return DATA if is_sudden or start.ratio > _LONGEST_FALL * stage.ratio else NOISE
+        reached = stage.ratio * math.sqrt(
+            self.kept(start, end)
+        )  # an ancestral step falls further, and adds noise after
+        return DATA if is_sudden or start.ratio > _LONGEST_FALL * reached else NOISE
+
+    def step_starts(self, schedule: Schedule, levels: Sequence[Level]) -> list[int]:
+        first, last = self.regular_span(schedule, levels)
+        return sorted({0, *range(first, last, len(self.stages) + 1), last, len(levels) - 1})
+
+    def with_stages(self, schedule: Schedule, times: Array, last: float | None) -> Array:
+        ends = np.append(times, [] if last is None else [last])
+        first, final = self.regular_span(schedule, schedule.levels(ends))
+        counts = [1 + len(self.stages) * (first <= index < final) for index in range(len(ends))]
+        return self.place(schedule, np.repeat(ends, counts))[: None if last is None else -1]
 
     def place(self, schedule: Schedule, times: Array) -> Array:
         times, levels = times.copy(), schedule.levels(times)
@@ -66,7 +81,7 @@ class RungeKutta(Method):
                 has_slope = n > start and self.may_extrapolate(form, origin, levels[n], target)
                 calls = [n, start] if has_slope else [n]
                 weights = self.average(form, [levels[n], origin], origin, target) if has_slope else [1.0]
-                kept = self.kept(origin, target) if n + 1 == end else 1.0
+                kept = self.kept(origin, target) if n + 1 == end or self.noisy_stages else 1.0
                 update = advance(form, origin, target, calls, weights, kept)
                 yield update.given(reached).row(form, n)
                 reached = update

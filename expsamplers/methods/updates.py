@@ -26,9 +26,10 @@ class Update(NamedTuple):
         """The same state, written in terms of `reached`, which started from the same x.
 
         This is how stages and correctors do without a saved state, and why edits to the latents survive.
+        Any fresh noise in `reached` is a part of this state's, as both follow one Brownian path.
         """
         a = self.a / reached.a
-        return Update(a, _sum(self.b, -a, reached.b), self.c)
+        return Update(a, _sum(self.b, -a, reached.b), math.sqrt(max(0.0, self.c**2 - (a * reached.c) ** 2)))
 
     def row(self, form: Form, call: int) -> Row:
         """This update, as the row that follows model call `call`."""

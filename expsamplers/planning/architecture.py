@@ -18,7 +18,7 @@ class Architecture(NamedTuple):
 
     @classmethod
     def of(cls, network: str, config: Mapping[str, Any]) -> "Architecture":
-        sizes = ((key, config[key]) for key in _SIZE_KEYS if config.get(key) is not None)
+        sizes = ((key, config[key]) for key in sorted(_SIZE_KEYS) if config.get(key) is not None)
         return cls(network, tuple((key, str(list(size) if isinstance(size, tuple) else size)) for key, size in sizes))
 
     def difference(self, other: "Architecture") -> str | None:

@@ -1,61 +1,168 @@
-"""`Calibration`: what was measured on one model."""
+"""`Calibration`: what was measured on one model, and which plan that gives a request."""
 
+import math
 import os
-from dataclasses import dataclass
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
-from expsamplers.core.grids import snap, times_from_timesteps
-from expsamplers.core.plan import Plan, Row
-from expsamplers.core.schedules import DATA, Schedule
+import numpy as np
+
+from expsamplers.core.plan import Plan
+from expsamplers.core.schedules import FlowMatching, Schedule
 from expsamplers.planning import codec
 from expsamplers.planning.architecture import Architecture
-from expsamplers.planning.fits import Fit, ScheduleRecord
+from expsamplers.planning.derivation import derive_plan
+from expsamplers.planning.fits import Fit, Match, ScheduleRecord
+from expsamplers.planning.profile import Profile
 from expsamplers.planning.request import Request
 
+LEAST_GAIN = 1.05  # a derived plan was checked on few images and at other counts, so it must win clearly
+_SCALE_TOLERANCE = 1.1
+_VERSION_1_SCALE_TOLERANCE = 1.5  # those plans were fitted over a spread of scales
+# How far the values per sample may differ. scripts/bench_requests.py shows that a larger canvas does no harm, but
+# that a flow whose shift grows with its resolution has another profile there.
+_SIZE_TOLERANCE, _SHIFTED_SIZE_TOLERANCE, _SHIFT_TOLERANCE = 4.5, 1.5, 1.25
 
-@dataclass(frozen=True)
+
+def _is_near(value: float, measured: Sequence[float], factor: float) -> bool:
+    return bool(measured) and min(measured) / factor <= value <= max(measured) * factor
+
+
+@dataclass(frozen=True, repr=False)
 class Calibration:
-    """Plans fitted to one model by `calibrate`. Pass it to `ExpScheduler.from_config` or `sample`.
+    """What `calibrate` measured on one model. Pass it to `attach`, `sample` or `k_sampler`; print it for a summary.
 
     Attributes:
-        schedule: The noise schedule that it was fitted on. Any other is refused.
-        latent_shape: The shape of one sample in the first reference run.
-        guidance: The guidance scales of the reference runs, where the calls named them.
-        fits: One `Fit` for each number of model calls.
+        schedule: The noise schedule that it was made on. Any other is refused.
+        latent_shape: The shape of one sample in the first run.
+        guidance: The guidance scales that were measured, where they are known.
+        fits: A `Fit` for each named budget at each of those scales.
+        profiles: One for each scale, from which plans for all other requests are derived. Version 1 files have none.
+        latent_shapes: The shape of one sample in any run.
+        shifts: For a flow, the shift of any run.
+        architecture: The network's class and sizes, if it was a pipeline's.
+        match: The answer to `match_steps`, if that was asked.
     """
 
     schedule: ScheduleRecord
     latent_shape: tuple[int, ...]
     guidance: tuple[float, ...]
     fits: tuple[Fit, ...]
+    profiles: tuple[Profile, ...] = ()
+    latent_shapes: tuple[tuple[int, ...], ...] = ()
+    architecture: Architecture | None = None
+    match: Match | None = None
+    shifts: tuple[float, ...] = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "latent_shapes", self.latent_shapes or (self.latent_shape,))
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.fits, self.profiles))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @property
+    def recommended_steps(self) -> int | None:
+        """The count that `match_steps` found; failing that, the largest named budget."""
+        return self.match.steps if self.match else max((fit.steps for fit in self.fits), default=None)
 
     def check(self, schedule: Schedule) -> None:
-        """Refuse a schedule other than the one that was fitted."""
+        """Refuse a schedule other than the one that was measured."""
         if not self.schedule.matches(other := ScheduleRecord.of(schedule)):
             raise ValueError(f"this calibration is for another noise schedule ({self.schedule}), not {other}")
 
     def check_architecture(self, architecture: Architecture | None) -> None:
-        """Version 1 files do not record one."""
+        """Refuse another kind or size of network. A fine-tune or a LoRA has the same."""
+        if self.architecture and architecture and (difference := self.architecture.difference(architecture)):
+            raise ValueError(f"this calibration is for another architecture: {difference}")
 
-    def covers_shape(self, shape: tuple[int, ...]) -> bool:
-        return True
+    def covers_shape(self, shape: tuple[int, ...], schedule: Schedule) -> bool:
+        """Whether samples of this shape are near enough in size to the measured ones."""
+        if not self.profiles and shape not in self.latent_shapes:
+            warnings.warn(
+                f"the calibration was fitted on latents of shape {self.latent_shape}, not {shape}; "
+                "check it at this size with `expsamplers compare`",
+                stacklevel=2,
+            )
+        if not self.profiles:
+            return True
+        sizes = [math.prod(each) for each in self.latent_shapes if len(each) == len(shape)]
+        is_shifted = isinstance(schedule, FlowMatching) and not _is_near(schedule.shift, self.shifts, _SHIFT_TOLERANCE)
+        return _is_near(math.prod(shape), sizes, _SHIFTED_SIZE_TOLERANCE if is_shifted else _SIZE_TOLERANCE)
+
+    def covers_guidance(self, scale: float | None) -> bool:
+        """An unknown scale is taken to be the measured one, if there is just one."""
+        if not self.guidance:
+            return not self.profiles or scale in (None, 1, math.inf)
+        if scale is None:
+            return len(self.profiles) <= 1
+        tolerance = _SCALE_TOLERANCE if self.profiles else _VERSION_1_SCALE_TOLERANCE
+        return _is_near(max(1, scale), [max(1, each) for each in self.guidance], tolerance)
 
     def plan_for(self, request: Request) -> Plan | str:
-        if request.last is None and request.first is None and (request.times is None or request.times_are_default):
-            return self.plan(request.schedule, request.steps, request.time_format) or "no plan was fitted for it"
-        return "the calibration holds only whole runs"
+        """A plan that is known to beat the default sampler, or the reason why there is none."""
+        scale = request.guidance
+        if not self.covers_guidance(scale):
+            if scale is None:
+                return "the calibration holds several guidance scales, and this run's is unknown: pass guidance="
+            return f"guidance {scale:g} is outside what the calibration measured"
+        if request.shape and not self.covers_shape(request.shape, request.schedule):
+            return f"samples of shape {request.shape} are far from the size that the calibration measured"
+        is_own_schedule = self.schedule.matches(ScheduleRecord.of(request.schedule))
+        for fit in self.fits:
+            is_near = scale is None or fit.guidance is None or _is_near(max(1, scale), [fit.guidance], _SCALE_TOLERANCE)
+            if is_near and (plan := fit.plan_for(request, is_own_schedule)):
+                return replace(
+                    plan, reason=f"the fitted plan, with {fit.gain:.2f}× less error than the default when checked"
+                )
+        if not self.profiles:
+            return "the calibration has no fitted plan for this request, and no profile"
+        profile = self._profile_at(scale)
+        if objection := profile.objection(request):
+            return objection
+        if (gain := profile.gain_at(request.steps)) < LEAST_GAIN:
+            return "plans derived from the calibration did not beat that when checked"
+        plan = derive_plan(profile, request)
+        return replace(
+            plan, reason=f"a plan derived from the profile; its like had {gain:.2f}× less error than the default"
+        )
 
-    def plan(self, schedule: Schedule, steps: int, time_format: str = "float32") -> Plan | None:
-        """The fitted plan for that many calls, or None if the default sampler should run."""
-        self.check(schedule)
-        fit = next((fit for fit in self.fits if fit.steps == steps and fit.rows), None)
-        if fit is None:
-            return None
-        times = times_from_timesteps(schedule, fit.timesteps)
-        if time_format == "int64" and (snap(schedule, times, time_format) != times).any():
-            raise ValueError("this calibration has fractional timesteps; calibrate again with integer_timesteps=True")
-        rows = tuple(Row(DATA, row[0], row[1:]) for row in fit.rows)
-        return Plan((*schedule.levels(times), schedule.clean), rows)
+    def _profile_at(self, scale: float | None) -> Profile:
+        position = float(np.interp(scale, self.guidance, range(len(self.guidance)))) if scale and self.guidance else 0
+        lower, share = int(position), position % 1
+        return self.profiles[lower].blended(self.profiles[lower + 1], share) if share else self.profiles[lower]
+
+    def __repr__(self) -> str:
+        network = f" of a {self.architecture.network}" if self.architecture else ""
+        shapes = " and ".join("×".join(map(str, shape)) for shape in self.latent_shapes)
+        span = " to ".join(dict.fromkeys(f"{scale:g}" for scale in self.guidance[:1] + self.guidance[-1:]))
+        lines = [f"A calibration{network}, for samples of about {shapes}{f', at guidance {span}' * bool(span)}."]
+
+        def line(scale: float | None, text: str) -> str:
+            return f"  {text}" if scale is None else f"  guidance {scale:g}, {text}"
+
+        for profile in self.profiles:
+            gains = ", ".join(f"{gain:.2f}× at {steps} calls" for steps, gain in profile.gains)
+            served = [n for n in range(1, profile.most_calls + 1) if profile.gain_at(n) >= LEAST_GAIN]
+            use = f"used for {served[0]} to {served[-1]} calls" if served else "the default is kept"
+            lines.append(line(profile.guidance, f"derived plans: {gains}; {use}"))
+        for fit in self.fits:
+            outcome = (
+                f"{fit.gain:.2f}×"
+                if fit.rows
+                else f"dropped, at {fit.error:.3g} for the default's {fit.default_error:.3g}"
+            )
+            lines.append(line(fit.guidance, f"fitted for {fit.steps} calls: {outcome}"))
+        lines.append(
+            "Each × is the default sampler's error over ours, on runs that were kept out. It runs in all other cases."
+        )
+        return "\n".join(lines + [str(self.match)] * bool(self.match))
 
     def to_dict(self) -> dict[str, Any]:
         """The file's content, as plain JSON values."""
@@ -71,9 +178,19 @@ class Calibration:
         codec.write(path, self.to_dict())
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str]) -> "Calibration":
-        """Read a file that `save` wrote. It is plain JSON, so no code runs."""
+    def load(cls, source: str | os.PathLike[str]) -> "Calibration":
+        """Read a file that `save` wrote. It is plain JSON, so no code runs.
+
+        `source` is a file, or a folder or Hub repository that holds a `calibration.json`, or "owner/name/file.json".
+        """
         try:
-            return cls.from_dict(codec.read(path))
+            return cls.from_dict(codec.read(codec.locate(source)))
         except ValueError as error:
-            raise ValueError(f"{path}: {error}") from error
+            raise ValueError(f"{source}: {error}") from error
+
+
+CalibrationSource = Calibration | str | os.PathLike[str] | None
+
+
+def as_calibration(source: CalibrationSource) -> Calibration | None:
+    return Calibration.load(source) if isinstance(source, str | os.PathLike) else source

@@ -1,10 +1,17 @@
-"""Fitted plans, and the record of the schedule that they were fitted on."""
+"""The records in a calibration: its schedule, its fitted plans, and its recommendation."""
 
+import math
 from dataclasses import dataclass
+from itertools import chain
+from numbers import Real
 
 import numpy as np
 
-from expsamplers.core.schedules import FlowMatching, Schedule
+from expsamplers.core.grids import check_steps, times_from_timesteps
+from expsamplers.core.plan import Plan, Row
+from expsamplers.core.schedules import DATA, FlowMatching, Level, Schedule
+from expsamplers.planning.derivation import from_unit_rows
+from expsamplers.planning.request import Request
 
 
 @dataclass(frozen=True)
@@ -16,10 +23,20 @@ class ScheduleRecord:
     sigmas: tuple[float, ...]
     flow: bool
 
+    def __post_init__(self) -> None:
+        if np.array([self.times, self.alphas, self.sigmas], dtype=float).shape != (3, 7):
+            raise ValueError("a schedule's record must hold seven levels")
+
     @classmethod
     def of(cls, schedule: Schedule) -> "ScheduleRecord":
         times, alphas, sigmas = zip(*schedule.levels(np.linspace(*schedule.domain, 7)), strict=True)
         return cls(times, alphas, sigmas, isinstance(schedule, FlowMatching))
+
+    @property
+    def ratio_range(self) -> tuple[float, float]:
+        """The lowest and the highest σ/α."""
+        low, *_, high = (Level(*level).ratio for level in zip(self.times, self.alphas, self.sigmas, strict=True))
+        return low, high
 
     def matches(self, other: "ScheduleRecord") -> bool:
         ours, theirs = ([record.times, record.alphas, record.sigmas] for record in (self, other))
@@ -34,13 +51,15 @@ class ScheduleRecord:
 
 @dataclass(frozen=True)
 class Fit:
-    """The outcome for one number of model calls.
+    """The outcome for one number of model calls, at one guidance scale.
 
     Attributes:
         timesteps: Where the model is called. Empty if the fit was no better than the default sampler.
         rows: For each call, the weight of the state, then of each x0 prediction, newest first.
-        error: Mean RMS distance to the reference, on runs that were not fitted.
+        error: The typical RMS distance to the reference, on runs that were not fitted.
         default_error: The same for the default sampler.
+        guidance: The scale, if it is known. Version 1 files do not tell.
+        levels: α and σ at each call, by which the plan serves other schedules. Version 1 files have none.
     """
 
     steps: int
@@ -48,13 +67,88 @@ class Fit:
     rows: tuple[tuple[float, ...], ...]
     error: float
     default_error: float
+    guidance: float | None = None
+    levels: tuple[tuple[float, float], ...] = ()
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "steps", int(self.steps))  # some JSON tools write 8 as 8.0
+        numbers = [self.steps, self.error, self.default_error, *self.timesteps, *chain(*self.rows, *self.levels)]
+        if not all(isinstance(each, Real) and math.isfinite(each) for each in [*numbers, self.guidance or 1]):
+            raise ValueError("a fit must hold only finite numbers")
+        object.__setattr__(self, "steps", check_steps(int(self.steps)))  # some JSON tools write 8 as 8.0
         if len(self.timesteps) != len(self.rows) or len(self.rows) not in (0, self.steps):
             raise ValueError(f"the fit for {self.steps} steps does not have that many timesteps and rows")
+        if not all(2 <= len(row) <= call + 2 for call, row in enumerate(self.rows)):
+            raise ValueError("each row of a fit must weigh the state and some of the predictions made so far")
 
     @property
     def gain(self) -> float:
-        """How many times smaller the error is than the default sampler's; 1 where the default is kept."""
+        """How many times smaller the error is than the default sampler's; 1 where the fit was dropped."""
         return self.default_error / self.error if self.rows and self.error else 1.0
+
+    def plan_for(self, request: Request, is_own_schedule: bool) -> Plan | None:
+        """The plan, if the request is for a whole run of that many calls, on any levels or on these."""
+        schedule = request.schedule
+        if not self.rows or (request.steps, request.last) != (self.steps, None) or request.first is not None:
+            return None
+        own = [Level(0.0, *level) for level in self.levels]
+        if is_own_schedule:
+            times = times_from_timesteps(schedule, self.timesteps)
+        else:
+            times = schedule.time(np.array([level.ratio for level in own]))
+        if request.is_dictated:
+            if not np.allclose(request.dictated_times, times, rtol=1e-4, atol=0):
+                return None
+            times = request.dictated_times
+        if request.time_format == "int64" and (times % 1).any():
+            if self.levels:
+                return None
+            raise ValueError("this calibration has fractional timesteps; calibrate again with integer_timesteps=True")
+        levels = (*schedule.levels(times), schedule.clean)
+        if is_own_schedule:
+            return Plan(levels, tuple(Row(DATA, row[0], row[1:]) for row in self.rows))
+        norms = [*(level.norm for level in own), 1.0]
+        unit = [
+            [row[0] * norms[n] / norms[n + 1], *(b / norms[n + 1] for b in row[1:])] for n, row in enumerate(self.rows)
+        ]
+        return from_unit_rows(levels, unit)
+
+
+@dataclass(frozen=True)
+class Match:
+    """The fewest calls whose error was no higher than that of the user's own setting.
+
+    Attributes:
+        steps: That number, or the baseline's own if no fewer would do.
+        error: Ours at `steps`: the mean RMS distance to the reference, on runs that chose nothing.
+        baseline: The name of the user's setting.
+        baseline_calls: Its model calls per image.
+        baseline_error: Its error on the same runs.
+        seconds: Our wall time per image, on the same runs.
+        baseline_seconds: The same for the baseline.
+    """
+
+    steps: int
+    error: float
+    baseline: str
+    baseline_calls: int
+    baseline_error: float
+    seconds: float
+    baseline_seconds: float
+
+    def __post_init__(self) -> None:
+        for name in ("steps", "baseline_calls"):
+            object.__setattr__(self, name, check_steps(int(getattr(self, name))))
+
+    @property
+    def saves_calls(self) -> bool:
+        """Whether to switch at all."""
+        return self.steps < self.baseline_calls
+
+    def __str__(self) -> str:
+        theirs = f"{self.baseline} at {self.baseline_calls} calls"
+        if not self.saves_calls:
+            return f"Nothing is saved: with fewer calls, the error was higher than that of {theirs}, so keep that."
+        return (
+            f"{self.steps} calls match {theirs}: error {self.error:.3g} against {self.baseline_error:.3g}, "
+            f"in {self.seconds:.2f} s an image against {self.baseline_seconds:.2f} s."
+        )

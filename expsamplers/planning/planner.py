@@ -9,6 +9,7 @@ from expsamplers.core import grids
 from expsamplers.core.plan import Plan
 from expsamplers.core.schedules import NOISE, Array
 from expsamplers.methods import METHODS, Method
+from expsamplers.methods.churn import Churn
 from expsamplers.methods.default import EDITIONS, LATEST_TUNING, tuning_for
 from expsamplers.methods.updates import ddim_eta
 from expsamplers.planning.calibration import Calibration
@@ -30,6 +31,7 @@ class Solver:
     calibration: Calibration | None = None
     eta: float = 0.0
     tuning: int = LATEST_TUNING
+    churn: Churn | None = None
 
     def __post_init__(self) -> None:
         method, grid = resolve_names(
@@ -39,6 +41,8 @@ class Solver:
             raise ValueError(f"method {self.method!r} names a grid, so it cannot take a grid function too")
         object.__setattr__(self, "method", method or self.method)
         object.__setattr__(self, "grid", grid or self.grid)
+        if self.calibration and self.calibration.profiles and (self.method or self.grid or self.churn):
+            raise ValueError("a calibration chooses its own method and grid; give the calibration or those, not both")
         if str(self.tuning) not in EDITIONS:
             raise ValueError(f"tuning must be one of {', '.join(EDITIONS)}, not {self.tuning!r}")
         if not 0 <= self.eta <= 1:
@@ -64,33 +68,43 @@ class Solver:
             grid = grids.checked(self.grid) if callable(self.grid) else grids.GRIDS[str(self.grid)]
         return grids.between(grid, request.schedule, request.steps, request.first, request.last)
 
-    def __str__(self) -> str:
+    @property
+    def grid_name(self) -> str:
+        return "the given grid" if callable(self.grid) else f"the {self.grid or TUNED_GRID} grid"
+
+    @property
+    def method_name(self) -> str:
         return (
             self.method if isinstance(self.method, str) else "the given method" if self.method else "the default method"
         )
 
 
-@lru_cache(maxsize=32)  # a pipeline makes the same request for every image
 def choose_plan(request: Request, solver: Solver) -> Plan:
     """A calibration's plan where that is known to be better; else the method, compiled on the levels."""
+    is_users_code = callable(solver.grid) or isinstance(solver.method, Method)  # it may have state, or no hash
+    return _choose_plan(request, solver) if is_users_code else _remembered_plan(request, solver)
+
+
+def _choose_plan(request: Request, solver: Solver) -> Plan:
     schedule, method = request.schedule, solver.method_for(request)
     verdict = solver.calibration.plan_for(request) if solver.calibration else None
     if isinstance(verdict, Plan):
         return verdict
     if request.times is None or (request.times_are_default and solver.grid):
-        times, where = (
-            method.place(schedule, solver.times_for(request)),
-            f"the {solver.grid if isinstance(solver.grid, str) else 'given' if solver.grid else TUNED_GRID} grid",
+        times, where = method.place(schedule, solver.times_for(request)), solver.grid_name
+    else:
+        times, where = request.dictated_times, "the caller's levels"
+    levels = request.levels(times, rounded=False)
+    if solver.churn:
+        plan = solver.churn.compile(
+            method, schedule, levels, lambda ratio: request.levels(schedule.time(np.array([ratio])))[0]
         )
     else:
-        times, where = (
-            np.array(request.times if request.last is None else (*request.times, request.last)),
-            "the caller's levels",
-        )
-    if request.time_format.startswith("bfloat16"):  # as under stock: only a calibration's rows need the exact level
-        request = replace(request, time_format="float32")
-    reason = f"{solver} on {where}" + (f", as {verdict}" if verdict else "")
-    return replace(method.compile(schedule, request.levels(times)), reason=reason)
+        plan = method.compile(schedule, levels)
+    return replace(plan, reason=f"{solver.method_name} on {where}" + (f", as {verdict}" if verdict else ""))
+
+
+_remembered_plan = lru_cache(maxsize=32)(_choose_plan)  # a pipeline makes the same request for every image
 
 
 def choose_inverse_plan(request: Request, solver: Solver) -> Plan:

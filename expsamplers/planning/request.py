@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 
+import numpy as np
+
 from expsamplers.core import grids
-from expsamplers.core.schedules import Level, Schedule
+from expsamplers.core.schedules import Array, Level, Schedule
 
 
 def check_guidance(scale: object) -> None:
@@ -24,7 +26,7 @@ class Request:
         last: The level of the result. None is σ = 0.
         times: The level of every call, if the caller dictates them.
         times_are_default: Whether `times` is only a pipeline's habit, which a grid or a calibration may replace.
-        guidance: The scale of classifier-free guidance, where 1 is none. None if it is not known.
+        guidance: The scale of classifier-free guidance, where 1 is none. None if unknown; infinite if it varies.
         shape: The shape of one sample, if it is known.
         time_format: What the model's times are rounded to; see `grids.snap`.
     """
@@ -47,16 +49,34 @@ class Request:
         timesteps: Sequence[float] | None = None,
         sigmas: Sequence[float] | None = None,
         denoise_final: bool = True,
+        start: float | None = None,
+        end: float | None = None,
     ) -> "Request":
         """Check and translate the words that `sample()` and diffusers share."""
         if timesteps is not None and sigmas is not None:
             raise ValueError("pass timesteps or sigmas, not both")
+        if (start, end) != (None, None) and (timesteps is not None or sigmas is not None):
+            raise ValueError("timesteps and sigmas say where a run starts; pass them, or start and end")
         if timesteps is not None:
             times, last = grids.times_from_timesteps(schedule, timesteps), None
         elif sigmas is not None:
             times, last = grids.times_from_sigmas(schedule, sigmas)
         else:
-            return cls(schedule, grids.check_steps(steps), last=None if denoise_final else schedule.t_lowest)
+            first, last = (
+                None if t is None else float(grids.within(np.array([t], float), *schedule.domain, "start and end")[0])
+                for t in (start, end)
+            )
+            last = schedule.t_lowest if last is None and not denoise_final else last
+            if (schedule.t_max if first is None else first) <= (schedule.domain[0] if last is None else last):
+                raise ValueError(
+                    f"a run must start above its end, and above the lowest level; not from {start} to {end}"
+                )
+            return cls(
+                schedule,
+                grids.check_steps(steps),
+                first,
+                None if last is None or not schedule.level(last).sigma else last,
+            )
         if steps not in (None, len(times)):
             raise ValueError(f"{steps} steps were asked for, but the levels given make {len(times)} model calls")
         if last is None and not denoise_final:
@@ -69,7 +89,21 @@ class Request:
         last = levels[-1].t if levels[-1].sigma else None
         return replace(self, steps=len(times), first=None, last=last, times=times, times_are_default=False)
 
-    def levels(self, times: grids.Array) -> list[Level]:
-        """A plan's levels: `times`, rounded as the model will see them, then σ = 0 if the run ends there."""
-        levels = self.schedule.levels(grids.snap(self.schedule, times, self.time_format))
+    @property
+    def is_dictated(self) -> bool:
+        """Whether the levels must be kept."""
+        return self.times is not None and not self.times_are_default
+
+    @property
+    def dictated_times(self) -> Array:
+        """`times`, and then `last` unless that is σ = 0."""
+        return np.array([*(self.times or ()), *([] if self.last is None else [self.last])])
+
+    def levels(self, times: Array, rounded: bool = True) -> list[Level]:
+        """A plan's levels: `times`, as the model will be told them, then σ = 0 if the run ends there.
+
+        Without `rounded`, they are left off the few values that a bfloat16 pipeline passes on exactly.
+        """
+        time_format = "float32" if self.time_format.startswith("bfloat16") and not rounded else self.time_format
+        levels = self.schedule.levels(grids.snap(self.schedule, times, time_format))
         return [*levels, self.schedule.clean] if self.last is None else levels

@@ -8,15 +8,21 @@ from typing import Any
 import torch
 
 from expsamplers.calibration.runner import Arguments
-from expsamplers.core.schedules import FlowMatching
 from expsamplers.runtime.trial import Trial
-from expsamplers.scheduler.attaching import assign
-from expsamplers.scheduler.protocol import ExpScheduler
+from expsamplers.scheduler.attaching import assign, scheduler_for
+from expsamplers.scheduler.caller import Caller
 
 
 def accepts(pipe: Any, name: str) -> bool:
     """Whether a call of the pipeline takes this keyword."""
     return name in inspect.signature(pipe.__call__).parameters
+
+
+def strength_of(pipe: Any, arguments: Arguments) -> float:
+    """The share of its steps that a call takes, which is below 1 only for an edit."""
+    parameter = inspect.signature(pipe.__call__).parameters.get("strength")
+    strength = arguments.get("strength", parameter and parameter.default)
+    return float(strength) if isinstance(strength, int | float) else 1.0
 
 
 @contextmanager
@@ -31,6 +37,16 @@ def _borrowed(pipe: Any, scheduler: Any) -> Iterator[None]:
         pipe._progress_bar_config = progress_bar
 
 
+@contextmanager
+def _seeded_globally(seed: int) -> Iterator[None]:
+    """Some pipelines also draw from torch's global generators, and every run of a seed must see the same values."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    devices = range(torch.accelerator.device_count()) if accelerator else ()
+    with torch.random.fork_rng(devices, device_type=accelerator.type if accelerator else "cuda"):
+        torch.manual_seed(seed + 2**32)
+        yield
+
+
 def run_pipeline(
     pipe: Any, scheduler: Any, arguments: Arguments, steps: int, seed: int, output_type: str = "latent"
 ) -> Any:
@@ -38,29 +54,28 @@ def run_pipeline(
     keywords = {**arguments, "num_inference_steps": steps, "generator": torch.Generator().manual_seed(seed)}
     if accepts(pipe, "output_type"):
         keywords["output_type"] = output_type
-    # Some pipelines also draw from the global generator, and every run of a seed must see the same values.
-    with _borrowed(pipe, scheduler), torch.random.fork_rng(devices=[]), torch.no_grad():
-        torch.default_generator.manual_seed(seed + 2**32)
+    with _borrowed(pipe, scheduler), _seeded_globally(seed), torch.no_grad():
         return pipe(**keywords)
 
 
 class PipelineRunner:
-    """A calibration's `Runner`, for which a run is one call of the pipeline."""
+    """A calibration's `Runner`, for which a run is one call of the pipeline. An edit runs at full strength."""
 
     def __init__(self, pipe: Any, integer_timesteps: bool) -> None:
-        config = pipe.scheduler.config
-        integers = integer_timesteps or config.get("integer_timesteps", False)
-        self._pipe = pipe
-        self._scheduler = ExpScheduler.from_config(config, method=None, denoise_final=True, integer_timesteps=integers)
+        if Caller(pipe).is_declared_distilled:
+            raise ValueError("this model is distilled: it predicts whole steps, which a calibration cannot improve")
+        options = {"integer_timesteps": True} if integer_timesteps else {}
+        self._pipe, self.architecture = pipe, Caller(pipe).architecture
+        self._scheduler = scheduler_for(
+            pipe, method=None, guidance=None, distilled=False, denoise_final=True, **options
+        )
         self.schedule = self._scheduler.schedule
-        # FLUX and its kin round each timestep to the latents' dtype before the model sees it.
-        rounds = isinstance(self.schedule, FlowMatching) and getattr(pipe, "dtype", None) == torch.bfloat16
-        self.time_format = "int64" if integers else "bfloat16" if rounds else "float32"
 
     def run(self, arguments: Arguments, seed: int, trial: Trial) -> None:
         scheduler = self._scheduler.fork()
         scheduler.trial = trial
-        run_pipeline(self._pipe, scheduler, arguments, trial.steps, seed)
+        whole = {"strength": 1.0} if strength_of(self._pipe, arguments) < 1 else {}
+        run_pipeline(self._pipe, scheduler, {**arguments, **whole}, trial.steps, seed)
         if scheduler.step_index != trial.steps:
             kind = type(self._pipe).__name__
             raise ValueError(f"this {kind} call did not take all {trial.steps} steps of its scheduler")

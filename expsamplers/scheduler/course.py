@@ -58,6 +58,11 @@ class Course:
     def timesteps(self) -> list[float]:
         return list(self.told or self.settings.model_time(np.array([level.t for level in self.levels[:-1]])).tolist())
 
+    @property
+    def sigmas(self) -> torch.Tensor:
+        _, alphas, sigmas = np.array(self.levels).T
+        return torch.tensor(self.settings.sigmas(alphas, sigmas), dtype=torch.float32)
+
     def stock_times(self) -> Array:
         """Where the replaced scheduler would call the model."""
         request = self.request
@@ -81,14 +86,23 @@ class Course:
         request = replace(self.request, times=tuple(times.tolist()), times_are_default=False)
         return replace(self, request=request, plan=choose(request, self.solver), may_move=False)
 
-    def begun(self, start: int, eta: float, shape: tuple[int, ...], choose: Chooser = choose_plan) -> "Course":
-        """The course once the first step has shown where the run starts, and on what."""
+    def begun(
+        self, start: int, eta: float, shape: tuple[int, ...], can_move: bool, choose: Chooser = choose_plan
+    ) -> "Course":
+        """The course once the first step has shown where the run starts, and on what.
+
+        `can_move` says that the loop would follow a change to the later timesteps.
+        """
         solver = replace(self.solver, eta=eta) if eta and self.solver.method == "ddim" else self.solver
-        is_measured = solver.calibration is None or solver.calibration.covers_shape(shape)
+        is_measured = solver.calibration is None or solver.calibration.covers_shape(shape, self.request.schedule)
         if start == self.start and solver is self.solver and is_measured:
             return self
         rest = replace(self.request.on(self.levels[start:]), shape=shape)
-        return replace(self, plan=choose(rest, solver), skipped=self.levels[:start])
+        if can_move and not is_measured and not self.request.is_dictated:
+            # The levels were the calibration's choice, so they go with it.
+            first = None if self.levels[start].t == self.request.schedule.t_max else self.levels[start].t
+            rest = replace(rest, first=first, times=self.request.times and self.request.times[start:])
+        return replace(self, plan=choose(rest, solver), skipped=self.levels[:start], may_move=False)
 
 
 def lay_out(
@@ -117,9 +131,11 @@ def lay_out(
     request = replace(
         request,
         times_are_default=is_flow and not told and caller.makes_sigmas and _is_even(sigmas),
-        guidance=caller.guidance if config["guidance"] is None else config["guidance"],
+        guidance=_guidance(settings, caller),
         time_format="int64" if is_whole else caller.flow_time_format if is_flow else "float32",
     )
+    if solver.grid == "ays" and caller.network_config.get("addition_embed_type") == "text_time":
+        solver = replace(solver, grid="ays_sdxl")
     if _is_distilled(settings, caller, request):
         first_order: str | Method = _RENOISING if config.get("stochastic_sampling") else "euler"
         solver = replace(solver, method=solver.method or first_order, calibration=None)
@@ -145,6 +161,15 @@ def lay_out(
     if may_move and skips and ends_early is not None:
         times = _meeting(course.stock_times(), times, round(config["num_train_timesteps"] * (1 - ends_early)))
     return course.on(times, choose)
+
+
+def _guidance(settings: Settings, caller: Caller) -> float | None:
+    if settings.config["guidance"] is not None:
+        return float(settings.config["guidance"])
+    calibration, typed = settings.solver.calibration, caller.number("guidance_scale")
+    # Version 1 files hold the scale as it was typed, also where it is an input of the network, as for FLUX.
+    is_as_typed = calibration and not calibration.profiles and not calibration.covers_guidance(caller.guidance)
+    return typed if is_as_typed and typed is not None else caller.guidance
 
 
 def _is_even(sigmas: Sequence[float] | None) -> bool:

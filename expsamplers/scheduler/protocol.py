@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -150,9 +149,7 @@ class ExpScheduler(ConfiguredScheduler):
         engine = self._engine(course)
         engine.upload(timeline.tensor.device)
         self._run = _Setup(course, timeline, get_ident(), engine, begin_index), RunState(), ()
-        _, alphas, sigmas = np.array(course.levels).T
-        self.timesteps = timeline.tensor
-        self.sigmas = torch.tensor(course.settings.sigmas(alphas, sigmas), dtype=torch.float32)
+        self.timesteps, self.sigmas = timeline.tensor, course.sigmas
 
     def _engine(self, course: Course) -> Engine:
         taps = (self.trial.observer, self.trial.rows) if self.trial else ()
@@ -250,5 +247,11 @@ class ExpScheduler(ConfiguredScheduler):
         if call < 0:
             raise RuntimeError(f"a step of this run failed. {SHARED}")
         start = setup.timeline.locate(timestep, setup.begin_index)
-        course = setup.course.begun(start, eta, tuple(sample.shape[1:]), self._choose)
-        return setup if course is setup.course else setup._replace(course=course, engine=self._engine(course))
+        can_move = isinstance(timestep, Tensor) and setup.timeline.position(timestep) is not None
+        course = setup.course.begun(start, eta, tuple(sample.shape[1:]), can_move, self._choose)
+        if course is setup.course:
+            return setup
+        if course.timesteps != setup.timeline.values:
+            setup = setup._replace(timeline=setup.timeline.moved(course.timesteps))
+            self.sigmas = course.sigmas
+        return setup._replace(course=course, engine=self._engine(course))

@@ -36,7 +36,8 @@ class Timeline(NamedTuple):
             self.tensor.copy_(torch.tensor(values))
         return self._replace(values=values, has_moved=True)
 
-    def _position(self, timestep: Tensor) -> int | None:
+    def position(self, timestep: Tensor) -> int | None:
+        """Which element of our tensor this is, if any."""
         index = (timestep.data_ptr() - self.tensor.data_ptr()) // self.tensor.itemsize
         return index if 0 <= index < len(self.values) else None
 
@@ -52,7 +53,7 @@ class Timeline(NamedTuple):
         if begin_index is not None and not self.has_moved:
             return begin_index
         if isinstance(timestep, Tensor):
-            if (position := self._position(timestep)) is not None:
+            if (position := self.position(timestep)) is not None:
                 return position
             timestep = timestep.flatten()[0].item()
         if begin_index is not None and not self._is_near(timestep, begin_index):
@@ -70,9 +71,9 @@ class Timeline(NamedTuple):
             raise RuntimeError(f"this run's {len(values)} steps are done. {SHARED}")
         if not isinstance(timestep, Tensor):
             is_right = self._is_near(timestep, index)
-        elif (position := self._position(timestep)) is not None:
+        elif (position := self.position(timestep)) is not None:
             is_right = values[position] == values[index]
-        elif self.previous and (position := self.previous._position(timestep)) is not None:
+        elif self.previous and (position := self.previous.position(timestep)) is not None:
             is_right = self.previous.values[position] == values[index]
         else:
             return

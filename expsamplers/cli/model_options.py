@@ -2,50 +2,30 @@
 
 import inspect
 import os
-import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
-from diffusers import DiffusionPipeline
-from diffusers.utils import logging as diffusers_logging
-from huggingface_hub.utils import enable_progress_bars
-from transformers.utils import logging as transformers_logging
 
+from expsamplers.cli.loading import apply_loras, load_pipeline
 from expsamplers.cli.options import IMAGE_MODEL, TEXT_MODEL
 from expsamplers.cli.prompts import read_prompts
 from expsamplers.scheduler.borrowing import accepts
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Loading is chatty, and an error should stand alone."""
-    levels = {library: library.get_verbosity() for library in (diffusers_logging, transformers_logging)}
-    for library in levels:
-        library.set_verbosity(library.CRITICAL)
-    diffusers_logging.disable_progress_bar()
-    transformers_logging.disable_progress_bar()
-    enable_progress_bars()  # the Hub's, which the line above turned off too: a download can take long
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        for library, level in levels.items():
-            library.set_verbosity(level)
+from expsamplers.scheduler.caller import Caller
 
 
 @contextmanager
 def memory_advice(*options: str) -> Iterator[None]:
-    """Turn running out of device memory into advice."""
+    """Turn running out of memory into advice."""
     try:
         yield
-    except RuntimeError as error:  # MPS has no class of its own for it
-        if not (isinstance(error, torch.OutOfMemoryError) or "out of memory" in str(error)):
+    except (RuntimeError, MemoryError) as error:  # the CPU and MPS have no class of their own for it
+        words = ("out of memory", "can't allocate memory", "not enough memory", "size calculation overflowed")
+        if not (isinstance(error, torch.OutOfMemoryError | MemoryError) or any(each in str(error) for each in words)):
             raise
         advice = ", ".join([*options, "a smaller --width and --height", "--dtype float16"])
         raise ValueError(f"the device ran out of memory; try {advice}, or --offload") from error
@@ -53,9 +33,12 @@ def memory_advice(*options: str) -> Iterator[None]:
 
 @dataclass
 class ModelOptions:
-    """The values of `model_options`."""
+    """The values of `model_options`. `inputs` maps further keywords of each call to their flags and values."""
 
     model: str | None
+    variant: str | None
+    config: str | None
+    lora: Sequence[tuple[str, float]]
     prompt: str | None
     prompts: Path | None
     negative_prompt: str | None
@@ -64,6 +47,7 @@ class ModelOptions:
     device: str | None
     dtype: str | None
     offload: bool
+    inputs: dict[str, tuple[str, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.prompt is not None and self.prompts:
@@ -71,7 +55,8 @@ class ModelOptions:
         self.texts = read_prompts(self.prompts) if self.prompts else [] if self.prompt is None else [self.prompt]
         self.name = self.model or (TEXT_MODEL if self.texts else IMAGE_MODEL)
 
-    def _choose_device(self) -> torch.device:
+    @cached_property
+    def _device(self) -> torch.device:
         best = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
         try:
             device = torch.device(self.device or best.type)
@@ -86,56 +71,70 @@ class ModelOptions:
             raise ValueError("--offload moves networks off a GPU, but the device is the CPU")
         return device
 
-    def _choose_dtype(self, device: torch.device, components: dict[str, Any]) -> torch.dtype:
-        if self.dtype:
-            return getattr(torch, self.dtype)
-        if device.type == "cpu" or "vae" not in components:
-            return torch.float32
-        return torch.bfloat16 if "transformer" in components else torch.float16  # transformers overflow float16
-
     @cached_property
     def pipe(self) -> Any:
-        """The pipeline, loaded and on its device."""
-        device = self._choose_device()
-        if Path(self.name).exists() and not Path(self.name, "model_index.json").exists():
-            raise ValueError(f"cannot load the model {self.name}: it is not a folder with a model_index.json")
-        try:
-            with _quiet():
-                dtype = self._choose_dtype(device, DiffusionPipeline.load_config(self.name))
-                pipe = DiffusionPipeline.from_pretrained(self.name, dtype=dtype)
-        except Exception as error:  # the Hub, JSON, safetensors and torch each have their own
-            cause = str(error).strip().partition("\n")[0]
-            raise ValueError(f"cannot load the model {self.name}: {cause}") from error
-        with memory_advice():
-            if self.offload:
-                pipe.enable_model_cpu_offload(device=device)
-            else:
-                pipe.to(device)
+        """The pipeline, loaded. It is on the CPU until `move_to_device`."""
+        dtype = getattr(torch, self.dtype) if self.dtype else None
+        pipe = load_pipeline(self.name, self.variant, self.config, self._device, dtype)
+        apply_loras(pipe, self.lora)
         pipe.set_progress_bar_config(disable=True)
         return pipe
+
+    def move_to_device(self) -> None:
+        with memory_advice():
+            if self.offload:
+                self.pipe.enable_model_cpu_offload(device=self._device)
+            else:
+                self.pipe.to(self._device)
 
     def texts_or(self, built_in: Sequence[str]) -> Sequence[str | None]:
         """The user's prompts, else these; for a model without text, a single None."""
         return self.texts or (built_in if accepts(self.pipe, "prompt") else [None])
+
+    def default_of(self, name: str) -> Any:
+        parameter = inspect.signature(self.pipe.__call__).parameters.get(name)
+        return parameter and parameter.default
+
+    def effective_guidance(self, call: dict[str, Any]) -> float | None:
+        """The scale of classifier-free guidance that a call comes to."""
+        defaults = {name: self.default_of(name) for name in ("guidance_scale", "true_cfg_scale")}
+        return Caller(self.pipe, defaults | call).guidance
+
+    def _guidance_inputs(self, guidance: float | None) -> tuple[str, float | None, str | None]:
+        """The keyword for the scale, its value, and the negative prompt.
+
+        Where a pipeline has `true_cfg_scale`, that guides, and only with a negative prompt. Its `guidance_scale` is
+        an input of the network, if the network has one.
+        """
+        negative, is_embedded = self.negative_prompt, Caller(self.pipe).network_config.get("guidance_embeds")
+        if not accepts(self.pipe, "true_cfg_scale") or (negative is None and (guidance is None or is_embedded)):
+            return "guidance_scale", guidance, negative
+        if guidance is None and self.default_of("true_cfg_scale") <= 1:
+            guidance = self.default_of("guidance_scale")
+        return "true_cfg_scale", guidance, " " if negative is None else negative
 
     def call(self, prompts: Sequence[str | None], guidance: float | None) -> dict[str, Any]:
         """The keyword arguments for one image of each prompt. A model without text takes prompts of None."""
         pipe, kind = self.pipe, type(self.pipe).__name__
         if prompts[0] is None and accepts(pipe, "prompt"):
             raise ValueError(f"{self.name} is a text model: give --prompt or --prompts")
-        # Where a pipeline has both, `guidance_scale` is an input of a distilled network.
-        has_negative_branch = accepts(pipe, "true_cfg_scale") and (self.negative_prompt is not None)
+        scale_name, scale, negative = self._guidance_inputs(guidance)
         given = {
             "prompt": ("--prompt", None if prompts[0] is None else list(prompts)),
-            "negative_prompt": ("--negative-prompt", _repeated(self.negative_prompt, len(prompts))),
-            "true_cfg_scale" if has_negative_branch else "guidance_scale": ("--guidance", guidance),
+            "negative_prompt": ("--negative-prompt", None if negative is None else [negative] * len(prompts)),
+            scale_name: ("--guidance", scale),
             "width": ("--width", self.width),
             "height": ("--height", self.height),
+            **self.inputs,
         }
         call = {name: value for name, (_, value) in given.items() if value is not None}
         for name in call:
             if not accepts(pipe, name):
                 raise ValueError(f"{self.name} is a {kind}, which takes no {given[name][0]}")
+        if self.negative_prompt is not None and self.effective_guidance(call) == 1:
+            raise ValueError("--negative-prompt has no effect without guidance; raise --guidance, or leave it out")
+        if (guidance or 1) > 1 and pipe.config.get("is_distilled"):
+            raise ValueError(f"{self.name} is distilled, so --guidance has no effect on it")
         if ("width" in call) != ("height" in call) and hasattr(pipe, "unet"):  # SD would drop the one that was given
             side = pipe.unet.config.sample_size * getattr(pipe, "vae_scale_factor", 1)
             call = {"width": side, "height": side, **call}
@@ -146,7 +145,3 @@ class ModelOptions:
         except TypeError as error:
             raise ValueError(f"a {kind} needs inputs that only the Python API can pass ({error})") from error
         return call
-
-
-def _repeated(text: str | None, count: int) -> list[str] | None:
-    return None if text is None else [text] * count

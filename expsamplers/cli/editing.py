@@ -1,0 +1,41 @@
+"""`generate --image`: turning the loaded pipeline into its img2img or inpainting form."""
+
+from pathlib import Path
+
+from diffusers import AutoPipelineForImage2Image, AutoPipelineForInpainting
+from PIL import Image, ImageOps
+
+from expsamplers.cli.loading import quiet
+from expsamplers.cli.model_options import ModelOptions
+from expsamplers.scheduler.borrowing import accepts
+
+_MULTIPLE = 16  # every VAE and patch size divides it
+
+
+def read_picture(path: Path) -> Image.Image:
+    """Upright, as a viewer shows it, and on black where it is transparent."""
+    with Image.open(path) as file:
+        picture = ImageOps.exif_transpose(file).convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", picture.size, "black"), picture).convert("RGB")
+
+
+def prepare_edit(options: ModelOptions, image: Image.Image, mask: Image.Image | None, strength: float | None) -> None:
+    """The result has the picture's size, unless --width or --height gives another."""
+    editor = AutoPipelineForInpainting if mask else AutoPipelineForImage2Image
+    try:
+        with quiet():
+            options.pipe = editor.from_pipe(options.pipe)
+    except ValueError as error:
+        flag = "--mask" if mask else "--image"
+        raise ValueError(f"{options.name} is a {type(options.pipe).__name__}, which takes no {flag}") from error
+    options.pipe.set_progress_bar_config(disable=True)
+
+    scale = options.width / image.width if options.width else options.height / image.height if options.height else 1
+    natural = (max(1, round(side * scale / _MULTIPLE)) * _MULTIPLE for side in image.size)
+    width, height = (given or side for given, side in zip((options.width, options.height), natural, strict=True))
+    options.width, options.height = (width, height) if accepts(options.pipe, "width") else (None, None)
+    options.inputs |= {
+        "image": ("--image", image.resize((width, height), Image.Resampling.LANCZOS)),
+        "mask_image": ("--mask", mask and mask.resize((width, height))),
+        "strength": ("--strength", strength),
+    }

@@ -1,0 +1,121 @@
+"""What a comparison measured, and the figures that follow from it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from expsamplers.core.schedules import Array
+from expsamplers.evaluation.metrics import Saving, calls_saved, interval, resamples
+
+
+class Measurement(NamedTuple):
+    """One sampler at one number of steps.
+
+    Attributes:
+        calls: Model calls per image, which some stock schedulers make more of than steps.
+        errors: Each image's RMS distance to the reference.
+        seconds: Per image.
+    """
+
+    sampler: str
+    steps: int
+    calls: int
+    errors: Array
+    seconds: float
+    latents: Tensor
+
+    @property
+    def error(self) -> float:
+        """The mean over the images."""
+        return float(self.errors.mean())
+
+    @property
+    def interval(self) -> tuple[float, float]:
+        """The 95% bootstrap interval of `error`."""
+        return interval(self.errors[resamples(len(self.errors))].mean(1))
+
+
+@dataclass
+class Results:
+    """`baseline` is the user's own setting. `failures` says why a rival could not run."""
+
+    reference: Tensor
+    baseline: Measurement
+    popular: str
+    ours: list[Measurement] = field(default_factory=list)
+    stock: list[Measurement] = field(default_factory=list)
+    failures: dict[str, str] = field(default_factory=dict)
+    perceptual: dict[tuple[str, int], float] = field(default_factory=dict)
+
+    def best_stock(self) -> dict[int, Measurement]:
+        """The best rival at each number of steps, in hindsight."""
+        worst_first = sorted(self.stock, key=lambda measured: (measured.steps, -measured.error))
+        return {measured.steps: measured for measured in worst_first if measured.calls <= measured.steps + 1}
+
+    def shown(self) -> list[Measurement]:
+        """The baseline; then at each of our budgets, ours, the user's own scheduler and the best rival."""
+        best, rows = self.best_stock(), [self.baseline]
+        for steps in sorted({measured.steps for measured in self.ours}):
+            rows += [each for each in self.ours if each.steps == steps]
+            rivals = (each for each in self.stock if each.steps == steps and each is not self.baseline)
+            rows += [each for each in rivals if each.sampler == self.baseline.sampler or each is best.get(steps)]
+        return rows
+
+    def change(self, measured: Measurement) -> float:
+        """How far the error is above the baseline's, in %."""
+        return 100 * (measured.error / self.baseline.error - 1) if self.baseline.error else math.nan
+
+    def _rival_curve(self, against: str | None) -> list[Measurement]:
+        return [each for each in self.stock if each.sampler == against] if against else [*self.best_stock().values()]
+
+    def saving(self, measured: Measurement, against: str | None = None) -> Saving:
+        """Calls saved against one rival, or against the best."""
+        return calls_saved(
+            measured.error, measured.calls, {each.calls: each.error for each in self._rival_curve(against)}
+        )
+
+    def resampled_savings(self, measured: Measurement) -> Array:
+        """Calls saved against the best rivals, for each of the bootstrap's draws of images."""
+        draws = resamples(len(measured.errors))
+        curve = {each.calls: each.errors[draws].mean(1) for each in self._rival_curve(None)}
+        savings = (
+            calls_saved(error, measured.calls, {calls: errors[draw] for calls, errors in curve.items()})
+            for draw, error in enumerate(measured.errors[draws].mean(1))
+        )
+        return np.array([saving.ratio for saving in savings])
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON values; a figure that is not finite becomes None."""
+
+        def numbers(values: Sequence[float]) -> list[float | None]:
+            return [value if math.isfinite(value) else None for value in values]
+
+        def row(measured: Measurement) -> dict[str, Any]:
+            saving = self.saving(measured)
+            figures = {
+                "error": measured.error,
+                "worst_error": float(measured.errors.max()),
+                "change_percent": self.change(measured),
+                "perceptual_distance": self.perceptual.get((measured.sampler, measured.steps), math.nan),
+                "calls_saved": saving.ratio,
+            }
+            return {
+                **{"sampler": measured.sampler, "steps": measured.steps, "calls": measured.calls},
+                **dict(zip(figures, numbers([*figures.values()]), strict=True)),
+                "error_interval": numbers(measured.interval),
+                "worst_image": int(measured.errors.argmax()),
+                "calls_saved_bound": saving.bound,
+                "seconds_per_image": measured.seconds,
+            }
+
+        return {
+            "images": len(self.reference),
+            "baseline": row(self.baseline),
+            "ours": [row(measured) for measured in self.ours],
+            "stock": [row(measured) for measured in self.stock],
+            "failures": self.failures,
+        }

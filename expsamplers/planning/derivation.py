@@ -1,0 +1,134 @@
+"""From a profile to a plan, with no model calls: runs are simulated in the space of the profile's vectors.
+
+A call at a state that is off the converged path by δ returns the path's x0, plus k·δ, plus a vector that is new
+to the space. Each row is the regression of the path's next state on the state and the predictions so far, so it
+also undoes what it can of the earlier rows' error.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from expsamplers.core import grids
+from expsamplers.core.plan import Plan, Row
+from expsamplers.core.schedules import DATA, Array, Level
+from expsamplers.methods.default import HIGH_TOP, tuning_for
+from expsamplers.planning.profile import Profile
+from expsamplers.planning.request import Request
+
+HISTORY = 10  # predictions that a row may weigh; older ones add nothing measurable
+_RIDGE = 1e-6  # as if each operand had float16's rounding, so that no row leans on digits beyond it
+# Candidates move the default grid's log(σ/α) at its second, middle and last calls by these.
+_MOVES = np.array(
+    list(itertools.product((-0.8, -0.4, 0, 0.4, 0.8), (-0.6, -0.2, 0.2, 0.6, 1.0), (-0.4, 0.2, 0.8, 1.4)))
+)
+
+
+class Assumptions(NamedTuple):
+    """What a profile does not measure. `scripts/tune_derivation.py` chooses the values.
+
+    Attributes:
+        spread: k differs between directions. Each entry is one of them: k = along + entry·across.
+        novelty: The length of the new vector, in units of across·|δ|.
+        caution: What a grid's log error is charged for its mean squared distance from the default, in log(σ/α).
+        softness: Grids within about this of the least log error are averaged.
+        hedge: At guidance w, the rows move this times 1 − 1/w of the way to the default method's on the same grid.
+            A profile describes the typical image, and guidance makes some far stiffer.
+    """
+
+    spread: tuple[float, ...] = (-2.0, 0.0, 0.0, 1.0)
+    novelty: float = 0.4
+    caution: float = 0.3
+    softness: float = 0.1
+    hedge: float = 0.6
+
+
+ASSUMED = Assumptions()
+
+
+def regress(products: Array) -> Array:
+    """Least-squares weights of the other vectors for the last one, from the inner products of them all."""
+    normal = products[..., :-1, :-1]
+    ridge = (_RIDGE * normal + 1e-30) * np.eye(normal.shape[-1])
+    return np.asarray(np.linalg.solve(normal + ridge, products[..., :-1, -1:]), dtype=np.float64)[..., 0]
+
+
+def _simulate(profile: Profile, angles: Array, assumed: Assumptions) -> tuple[Array, list[Array]]:
+    """For each grid of `angles`: the final error, and each call's row for unit states."""
+    count, calls = angles.shape[0], angles.shape[1] - 1
+    paths = np.pad(profile.paths_at(angles), [(0, 0)] * 3 + [(0, calls)])
+    states, predictions = paths[:, :, None, 0], paths[:, :, None, 1]  # grid, level, direction, vector
+    along, across = (each[..., None, None] for each in profile.response_at(angles))
+    gains, first_new = along + across * np.array(assumed.spread)[:, None], paths.shape[-1] - calls
+    # A run that begins high up begins on plain noise, also if the model is told a level below the top.
+    noise = np.pad(profile.paths[0, 0], (0, calls))
+    x = np.where(np.tan(angles[:, :1, None]) > 0.99 * HIGH_TOP, noise, states[:, 0]).repeat(len(assumed.spread), 1)
+    history: list[Array] = []
+    rows = []
+    for call in range(calls):
+        off = x - states[:, call]
+        x0 = predictions[:, call] + gains[:, call] * off
+        x0[..., first_new + call] = assumed.novelty * across[:, call, 0] * np.linalg.norm(off, axis=-1)
+        history = [x0, *history[: HISTORY - 1]]
+        vectors = np.stack([x, *history, np.broadcast_to(states[:, call + 1], x.shape)], 1).reshape(
+            count, len(history) + 2, -1
+        )
+        rows.append(regress(vectors @ vectors.transpose(0, 2, 1)))
+        x = (rows[-1][:, None] @ vectors[:, :-1]).reshape(x.shape)
+    return np.linalg.norm(x - states[:, -1], axis=-1).mean(1), rows
+
+
+def derive_levels(profile: Profile, request: Request, assumed: Assumptions = ASSUMED) -> list[Level]:
+    """The caller's levels, or else a grid near the default on which the simulated error is least."""
+    schedule, steps = request.schedule, request.steps
+    if request.is_dictated:
+        return request.levels(request.dictated_times, rounded=False)
+    times = grids.between(tuning_for(schedule).grid, schedule, steps, request.first, request.last)
+    levels = schedule.levels(times) + [schedule.clean] * (request.last is None)
+    if steps > 1:
+        logs = -np.array([level.log_snr for level in levels[1:steps]])
+        position = np.linspace(0, 1, steps - 1) if steps > 2 else np.ones(1)
+        shapes = np.array([np.interp(position, (0, 0.5, 1), knot) for knot in np.eye(3)])
+        moves = np.vstack([np.zeros(3), _MOVES]) @ shapes
+        angles = np.tile([level.angle for level in levels], (len(moves), 1))
+        angles[:, 1:steps] = np.arctan(np.exp(logs + moves))
+        lowest = schedule.level(schedule.t_min).angle
+        is_valid = (np.diff(angles) < 0).all(1) & (angles[:, steps - 1] >= lowest)
+        is_valid[0] = True
+        moves = moves[is_valid]
+        cost = np.log(_simulate(profile, angles[is_valid], assumed)[0] + 1e-30) + assumed.caution * (moves**2).mean(1)
+        times[1:steps] = schedule.time(
+            np.exp(logs + np.average(moves, 0, np.exp((cost.min() - cost) / assumed.softness)))
+        )
+    return request.levels(times)
+
+
+def derive_plan(profile: Profile, request: Request, assumed: Assumptions = ASSUMED) -> Plan:
+    """The rows that do best in the simulation, on the levels of `derive_levels`."""
+    schedule, levels = request.schedule, derive_levels(profile, request, assumed)
+    _, unit_rows = _simulate(profile, np.array([[level.angle for level in levels]]), assumed)
+    derived = from_unit_rows(levels, [row[0].tolist() for row in unit_rows])
+    scale = max(1.0, request.guidance or profile.guidance or 1.0)
+    default, share = (
+        tuning_for(schedule).method(schedule, scale).compile(schedule, levels),
+        assumed.hedge * (1 - 1 / scale),
+    )
+
+    def hedged(ours: Row, safe: Row) -> Row:
+        a, *b = (
+            x + share * (y - x) for x, y in itertools.zip_longest((ours.a, *ours.b), (safe.a, *safe.b), fillvalue=0.0)
+        )
+        return Row(DATA, a, tuple(b))
+
+    return Plan(derived.levels, tuple(map(hedged, derived.rows, default.rows)))
+
+
+def from_unit_rows(levels: Sequence[Level], rows: Sequence[Sequence[float]]) -> Plan:
+    """Each row holds the weight of the unit state, and then of each x0, newest first."""
+    scaled = (
+        Row(DATA, row[0] * end.norm / start.norm, tuple(b * end.norm for b in row[1:]))
+        for row, start, end in zip(rows, levels, levels[1:], strict=False)
+    )
+    return Plan(tuple(levels), tuple(scaled))

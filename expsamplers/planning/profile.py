@@ -1,0 +1,119 @@
+"""A profile: what a model's runs look like, small enough to store, and enough to derive a plan for any request.
+
+It holds unit states, x / √(α² + σ²), as functions of the angle atan(σ/α), so it depends on no schedule.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from expsamplers.core.schedules import Array
+from expsamplers.methods.default import HIGH_TOP
+from expsamplers.planning.request import Request
+
+
+class Response(NamedTuple):
+    """How x0 moves when the state is off its path by δ: by `along`·δ, plus `across`·|δ| in some other direction."""
+
+    angle: float
+    along: float
+    across: float
+
+
+@dataclass(frozen=True, eq=False)
+class Profile:
+    """Second moments of converged runs, and the model's response to leaving them.
+
+    Attributes:
+        angles: Of the runs' calls, falling, and then 0 for their ends.
+        paths: Shape (angles, 2, rank): vectors with the mean inner products of the states and of the x0 predictions.
+        responses: By rising angle.
+        guidance: The scale of the runs, if known.
+        gains: At some numbers of calls, the default sampler's error over that of a derived plan, on runs kept out.
+    """
+
+    angles: Array
+    paths: Array
+    responses: tuple[Response, ...]
+    guidance: float | None = None
+    gains: tuple[tuple[int, float], ...] = ()
+
+    def __post_init__(self) -> None:
+        numbers = self.angles, self.paths, np.array(self.responses, dtype=float), np.array(self.gains, dtype=float)
+        is_shaped = self.paths.shape[:2] == (len(self.angles), 2) and len(self.angles) > 3 and self.responses
+        if not (is_shaped and all(np.isfinite(each).all() for each in numbers) and (np.diff(self.angles) < 0).all()):
+            raise ValueError("a profile needs falling angles, a path at each, and responses, all finite")
+
+    @classmethod
+    def from_products(cls, angles: Array, products: Array, responses: Sequence[Response]) -> "Profile":
+        """`products` is the Gram matrix of each angle's state and x0, in that order."""
+        values, vectors = np.linalg.eigh(products)
+        kept = values > 1e-11 * values[-1]
+        paths = (vectors[:, kept] * np.sqrt(values[kept])).reshape(len(angles), 2, -1)
+        return cls(angles, paths, tuple(sorted(responses)))
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Profile):
+            return NotImplemented
+        is_same = np.array_equal(self.angles, other.angles) and np.array_equal(self.paths, other.paths)
+        return is_same and (self.responses, self.guidance, self.gains) == (other.responses, other.guidance, other.gains)
+
+    def __hash__(self) -> int:
+        return hash(self.responses)
+
+    @property
+    def most_calls(self) -> int:
+        """Beyond this, the runs that were measured are no better than the plan would be."""
+        return (len(self.angles) - 1) // 2
+
+    def gain_at(self, calls: float) -> float:
+        """The checks were few, so each counts for a third at the others' numbers of calls."""
+        if not self.gains:
+            return 1.0
+        checked, gains = np.log(self.gains).T
+        return math.exp((2 * np.interp(math.log(calls), checked, gains) + gains.mean()) / 3)
+
+    def objection(self, request: Request) -> str | None:
+        """Why the profile cannot speak for the request, if it cannot."""
+        schedule = request.schedule
+        first = request.times[0] if request.times else request.first
+        if first is not None and schedule.level(first).ratio > max(1.05 * math.tan(self.angles[0]), HIGH_TOP):
+            return "the run starts above the levels that the calibration measured"
+        if request.times and len(set(request.times)) < len(request.times):
+            return "the levels repeat"
+        if request.steps > self.most_calls:
+            return f"the calibration serves at most {self.most_calls} calls"
+        return None
+
+    @cached_property
+    def _spline(self) -> Callable[[Array], Array]:
+        from scipy.interpolate import CubicSpline  # slow to import, and only a calibration needs it
+
+        return CubicSpline(-self.angles, self.paths)
+
+    def paths_at(self, angles: Array) -> Array:
+        """The state and x0 at each of `angles`, which may have any shape."""
+        return np.asarray(self._spline(-np.minimum(angles, self.angles[0])))
+
+    def response_at(self, angles: Array) -> tuple[Array, Array]:
+        """`along` and `across`, held level beyond the angles that were measured."""
+        measured, along, across = np.array(self.responses).T
+        return np.interp(angles, measured, along), np.interp(angles, measured, across)
+
+    def blended(self, other: "Profile", share: float) -> "Profile":
+        """The profile whose inner products and responses lie that share of the way to `other`'s.
+
+        Nothing was checked there, so it is credited with the lesser of the two gains.
+        """
+        paths = np.concatenate([math.sqrt(1 - share) * self.paths, math.sqrt(share) * other.paths_at(self.angles)], -1)
+        angles = np.array([response.angle for response in self.responses])
+        along, across = (1 - share) * np.array(self.response_at(angles)) + share * np.array(other.response_at(angles))
+        responses = tuple(map(Response, angles.tolist(), along.tolist(), across.tolist()))
+        gains = tuple(
+            (calls, min(gain, dict(other.gains).get(calls, other.gain_at(calls)))) for calls, gain in self.gains
+        )
+        return Profile(self.angles, paths, responses, None, gains)
