@@ -1,4 +1,4 @@
-"""What `generate` and `compare` add to loading a full-size SDXL folder, which this writes with random float16 weights."""
+"""What `generate` and `compare` add to loading a full-size SDXL folder, written here with random weights."""
 
 import json
 import string

@@ -39,7 +39,8 @@ READERS = {
 
 def _is_scheduler(node: ast.AST) -> bool:
     """The pipeline's own scheduler or a copy of it, and not one for priors, inversion or noise augmentation."""
-    return bool(re.fullmatch(r"((self|components)\.)?((audio|sample)_)?scheduler", ast.unparse(node)))
+    is_named_so = getattr(node, "attr", getattr(node, "id", "")).endswith("scheduler")
+    return is_named_so and bool(re.fullmatch(r"((self|components)\.)?((audio|sample)_)?scheduler", ast.unparse(node)))
 
 
 def uses(tree: ast.AST) -> Iterator[str]:
@@ -47,7 +48,11 @@ def uses(tree: ast.AST) -> Iterator[str]:
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute) and _is_scheduler(node.value):
             yield node.attr + "=" * isinstance(node.ctx, ast.Store)
-        elif isinstance(node, ast.Attribute) and ast.unparse(node.value).endswith("scheduler.config"):
+        elif (
+            isinstance(node, ast.Attribute)
+            and getattr(node.value, "attr", "") == "config"
+            and _is_scheduler(node.value.value)
+        ):
             yield from [f"config.{node.attr}"] * (node.attr != "get")
         elif (
             isinstance(node, ast.Subscript)
@@ -55,7 +60,9 @@ def uses(tree: ast.AST) -> Iterator[str]:
             and "scheduler." in ast.unparse(node.value)
         ):
             yield "writes to a table"
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) == "isinstance" and _is_scheduler(node.args[0]):
+        elif (
+            isinstance(node, ast.Call) and getattr(node.func, "id", "") == "isinstance" and _is_scheduler(node.args[0])
+        ):
             yield "isinstance"
         elif isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and _is_scheduler(node.func.value):
             yield from (f"{node.func.attr}({keyword.arg}=)" for keyword in node.keywords if keyword.arg)

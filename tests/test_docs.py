@@ -8,9 +8,11 @@ from pathlib import Path
 
 import pytest
 import torch
+import write_reference
 from diffusers import DiffusionPipeline
 from support import toy_calibration
 
+import expsamplers as es
 from expsamplers.cli import cli
 
 ROOT = Path(__file__).parent.parent
@@ -61,3 +63,9 @@ def test_the_commands_are_valid_and_those_that_generate_run():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_api_reference_is_current_and_whole():
+    assert write_reference.PAGE.read_text(encoding="utf-8") == write_reference.page()
+    listed = {name.partition(".")[0] for names in write_reference.SECTIONS.values() for name in names}
+    assert set(es.__all__) - listed == {"METHODS", "GRIDS", "SchedulerMixin"}

@@ -204,3 +204,24 @@ def test_what_step_cannot_do_is_an_error():
     scheduler.set_timesteps(3)
     with pytest.raises(ValueError, match="per_token_timesteps"):
         scheduler.step(x, scheduler.timesteps[0], x, per_token_timesteps=torch.ones(2, 4))
+
+
+def test_a_copy_made_inside_a_call_lays_out_the_same_run():
+    """LTX-2 steps its sound with one, on the timesteps of the original."""
+
+    class TwoStreams:
+        config = types.SimpleNamespace()
+        scheduler = None
+
+        def __call__(self, prompt, guidance_scale):
+            sound = copy.deepcopy(self.scheduler)
+            for each in (sound, self.scheduler):
+                each.set_timesteps(4)
+            return sound.plan, self.scheduler.plan
+
+    pipe = TwoStreams()
+    pipe.scheduler = es.ExpScheduler(shift=3.0)
+    sound, picture = pipe("a fox", 1.0)
+    assert (sound.levels, sound.rows, "distilled" in picture.reason) == (picture.levels, picture.rows, True)
+    with pytest.raises(ValueError, match="several copies"):
+        es.calibrate(UNUSUAL["panorama"]()[0])

@@ -24,6 +24,7 @@ class PipelineWorkload(Workload):
 
     def __init__(self, pipe: Any, calls: Sequence[Arguments], first_seed: int, cache: Path | None = None) -> None:
         super().__init__(calls, first_seed, cache)
+        Caller(pipe).check_measurable()
         self.pipe, self._ours = pipe, scheduler_for(pipe, method=None)
         if any(strength_of(pipe, call) < 1 for call in calls):
             raise ValueError("an edit starts at another level for each number of steps; compare at strength=1")

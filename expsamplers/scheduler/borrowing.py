@@ -64,6 +64,7 @@ class PipelineRunner:
     def __init__(self, pipe: Any, integer_timesteps: bool) -> None:
         if Caller(pipe).is_declared_distilled:
             raise ValueError("this model is distilled: it predicts whole steps, which a calibration cannot improve")
+        Caller(pipe).check_measurable()
         options = {"integer_timesteps": True} if integer_timesteps else {}
         self._pipe, self.architecture = pipe, Caller(pipe).architecture
         self._scheduler = scheduler_for(

@@ -1,6 +1,7 @@
 """The diffusers scheduler protocol, over the engine."""
 
 import copy
+import uuid
 import weakref
 from collections.abc import Callable, Sequence
 from threading import get_ident
@@ -70,6 +71,7 @@ class ExpScheduler(ConfiguredScheduler):
         super().configure(inherited, keywords)
         self._is_stochastic = self._settings.solver.is_stochastic
         self._handle = compiled.register(self)
+        self._origin = uuid.uuid4()
         self._unfinished: set[int] = set()  # the threads that began a run
 
     def serve(self, pipe: Any) -> None:
@@ -82,6 +84,10 @@ class ExpScheduler(ConfiguredScheduler):
         check_pipeline(type(caller.pipe))
         if calibration := self.settings.solver.calibration:
             calibration.check_architecture(caller.architecture)
+
+    def _is_copy(self, other: object) -> bool:
+        """Some pipelines step copies of their scheduler, and each must lay out the same levels."""
+        return isinstance(other, ExpScheduler) and other._origin == self._origin
 
     def fork(self: Scheduler) -> Scheduler:
         """An independent scheduler with the same settings, for another request. It shares no run state."""
@@ -136,7 +142,7 @@ class ExpScheduler(ConfiguredScheduler):
         mu: float | None = None,
     ) -> None:
         """Begin a run of `num_inference_steps` model calls, or one on the given `timesteps` or `sigmas`."""
-        caller = Caller.find(self, self._pipeline and self._pipeline())
+        caller = Caller.find(self._is_copy, self._pipeline and self._pipeline())
         self._check(caller)
         course = lay_out(self.settings, caller, num_inference_steps, timesteps, sigmas, mu, self._choose)
         dtype = torch.int64 if course.request.time_format == "int64" else torch.float32

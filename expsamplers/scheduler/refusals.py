@@ -1,6 +1,7 @@
 """Pipelines that no swap can serve. `scripts/survey_pipelines.py` checks this list against diffusers' source."""
 
 import re
+from functools import cache
 
 _REASONS = {
     "assumes Euler's scaling of the latents": "StableDiffusionLatentUpscale",
@@ -23,6 +24,7 @@ _REASONS = {
 }
 
 
+@cache
 def refusal(name: str) -> str | None:
     """Why the pipeline class of this name cannot take our scheduler, or None if it can."""
     stem = re.sub("(Modular)?Pipeline", "", name)
