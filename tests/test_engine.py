@@ -42,13 +42,13 @@ def test_every_way_of_summing_gives_the_rows_definition(depth, layout):
     torch.testing.assert_close(result, x)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 8), (torch.float32, 40_000), (torch.float16, 8)])
 @pytest.mark.parametrize("depth", [2, 5, 7])
 @pytest.mark.parametrize("keep", [lambda state: state, copy.deepcopy, lambda state: pickle.loads(pickle.dumps(state))])
-def test_a_state_can_be_resumed_after_other_runs_went_on_from_it(keep, depth, dtype):
+def test_a_state_can_be_resumed_after_other_runs_went_on_from_it(keep, depth, dtype, size):
     engine = Engine(random_plan(depth), SCHEDULE, "v")
-    expected, _ = finish(engine, noise(dtype=dtype))
-    x, state = finish(engine, noise(dtype=dtype), stop=7)
+    expected, _ = finish(engine, noise(size, dtype=dtype))
+    x, state = finish(engine, noise(size, dtype=dtype), stop=7)
     kept = keep(state)
     further = finish(engine, x, state, stop=9)
     finish(engine, x + 1, kept)

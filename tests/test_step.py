@@ -92,10 +92,11 @@ def test_only_ddim_by_that_name_uses_eta(method):
     assert torch.equal(plain, noisy) == (method != "ddim")
 
 
+@pytest.mark.parametrize("size", [8, 40_000])
 @pytest.mark.parametrize("method", ["deis_3", "unipc_3", "dpm_2"])
-def test_the_caller_may_reuse_its_buffers(method):
-    expected = denoise(ready(method=method), wobble, noise())
-    scheduler, x, output = ready(method=method), noise(), torch.empty_like(noise())
+def test_the_caller_may_reuse_its_buffers(method, size):
+    expected = denoise(ready(method=method), wobble, noise(1, size))
+    scheduler, x, output = ready(method=method), noise(1, size), torch.empty(1, size)
     for t in scheduler.timesteps:
         result = scheduler.step(output.copy_(wobble(x, t)), t, x).prev_sample
         x.copy_(result)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from expsamplers.core.plan import Plan, Row
 from expsamplers.core.schedules import DATA, Form, Schedule
-from expsamplers.runtime.history import Stack, advance_chain, blend, reclaim
+from expsamplers.runtime.history import Chain, Constants, Stack, blend, reclaim
 from expsamplers.runtime.thresholding import Threshold
 
 Observer = Callable[[int, Tensor, Tensor, Tensor], None]
@@ -82,9 +82,12 @@ class Engine:
             _Blend.of(*(DATA if threshold else form).convert(row.form, level)) for form, level, row in calls
         ]
         self._weights = [self._weights_of(call, row) for call, row in enumerate(plan.rows)]
+        self._steps = [
+            (row, Chain.of(row.a, weights), *stored, not (threshold or rows) and row.form == DATA)
+            for row, weights, stored in zip(plan.rows, self._weights, self._to_stored, strict=True)
+        ]
         self.calls, self.draws_noise = len(plan.rows), any(row.c for row in plan.rows)
-        self._is_plain = [not (threshold or rows) and row.form == DATA for row in plan.rows]
-        self._constants: dict[tuple[torch.device, torch.dtype], tuple[Tensor, ...]] = {}
+        self._constants: dict[tuple[torch.device, torch.dtype], list[Constants]] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
         return self
@@ -92,13 +95,14 @@ class Engine:
     def _weights_of(self, call: int, row: Row) -> tuple[float, ...]:
         return tuple(b * self._to_stored[call - age].scale for age, b in enumerate(row.b))
 
-    def upload(self, device: torch.device, dtype: torch.dtype = torch.float32) -> tuple[Tensor, ...]:
-        """Each row's weights, oldest first, and then a 1, on the device. Call it early, so that no step copies."""
+    def upload(self, device: torch.device, dtype: torch.dtype = torch.float32) -> list[Constants]:
+        """Each row's numbers on the device. Call it early, so that no step copies."""
         if (device, dtype) not in self._constants:
-            rows = [*(weights[::-1] for weights in self._weights), (1.0,)]
+            weights = [weight for row in self._weights for weight in row[::-1]]
             with torch.inference_mode(False):
-                table = _on_device([weight for row in rows for weight in row], device, dtype)
-                self._constants[device, dtype] = table.split([len(row) for row in rows])
+                table = _on_device([*weights, *(chain.a for _, chain, *_ in self._steps), 1.0], device, dtype)
+                *b, a, one = table.split([*map(len, self._weights), self.calls, 1])
+                self._constants[device, dtype] = [Constants(*each, one) for each in zip(b, a.unbind(), strict=True)]
         return self._constants[device, dtype]
 
     def step(
@@ -117,27 +121,27 @@ class Engine:
         is_half, rounding, dropped = x.dtype.itemsize < 4, list(dropped), ()
         wide = _widen(x, rounding, tracks_gradients) if is_half else x
 
-        row, weights, (weight, scale) = self.plan.rows[call], self._weights[call], self._to_stored[call]
+        row, chain, weight, scale, stores_x0 = self._steps[call]
         prediction = None
-        if not self._is_plain[call]:
+        if not stores_x0:
             prediction = Prediction(blend(wide, output, self._to_x0[call].weight), self._to_x0[call].scale)
             if self._threshold:
                 output = self._threshold(prediction.x0())
                 prediction = Prediction(output, 1.0)
             if self._rows:
                 row = self._rows(call, x, prediction.x0())
-                weights = self._weights_of(call, row)
+                chain = Chain.of(row.a, self._weights_of(call, row))
 
-        depth, constants = self.plan.depth, self.upload(wide.device, wide.dtype)
+        depth, constants = self.plan.depth, self.upload(wide.device, wide.dtype)[call]
         if call == 0 and not self._rows and Stack.suits(wide, depth):
             history = Stack.empty(wide, min(self.calls, 3 * depth))
         if isinstance(history, Stack) and not tracks_gradients:
-            newest, total, history = history.advance(wide, output, weight, row.a, constants[call], depth)
+            newest, total, history = history.advance(wide, output, weight, row.a, constants.b, depth)
         else:
-            chain, history = list(history.tensors() if isinstance(history, Stack) else history), ()
-            one = None if tracks_gradients else constants[-1]
-            newest, total = advance_chain(chain, wide, output, weight, row.a, weights, depth, one)
-            history = tuple(chain)
+            kept, history = list(history.tensors() if isinstance(history, Stack) else history), ()
+            known = None if tracks_gradients or self._rows else constants
+            newest, total = chain.advance(kept, wide, output, weight, depth, known)
+            history = tuple(kept)
         prediction = prediction or Prediction(newest, scale)
         if row.c:
             total.add_(draw_noise(wide), alpha=row.c)

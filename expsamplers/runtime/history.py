@@ -5,12 +5,14 @@ first, which serves any layout and autograd, or a `Stack`.
 """
 
 import weakref
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 _CPU_CACHE = 1 << 17  # values; beyond it, a CPU's matrix-vector product is slower than its additions
+_CPU_SMALL = 1 << 15  # values; up to it, a pass that converts nothing costs less than the Python to avoid it
 _LEAST_PIVOT = 2.0**-60  # stands in for a state's weight of zero, and changes no digit
 
 
@@ -27,30 +29,59 @@ def reclaim(tensors: list[Tensor]) -> tuple[Tensor, bool]:
     return memory, reference() is None
 
 
-def advance_chain(
-    history: list[Tensor],
-    x: Tensor,
-    output: Tensor,
-    weight: float | None,
-    a: float,
-    b: tuple[float, ...],
-    depth: int,
-    one: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    """The new prediction m_0, which joins `history`, and a·x + Σ b_j·m_j. Without `one`, autograd can follow."""
-    # `add` has one free coefficient, so the sum is formed divided by a.
-    pivot, total = a if abs(a) > _LEAST_PIVOT else _LEAST_PIVOT, None
-    for age in range(1, len(b)):
-        if share := b[age] / pivot:
-            total = x.add(history[age - 1], alpha=share) if total is None else total.add_(history[age - 1], alpha=share)
-    oldest, is_free = reclaim(history) if history and len(history) >= depth - 1 else (None, False)
-    history.insert(0, newest := blend(x, output, weight, out=oldest if is_free and one is not None else None))
-    if total is None:
-        return newest, x.add(newest, alpha=b[0] / pivot).mul_(pivot)
-    if one is not None and total.is_contiguous() and newest.is_contiguous():
-        total.view(1, -1).addr_(one, newest.view(-1), beta=pivot, alpha=b[0])  # two free coefficients: one pass less
-        return newest, total
-    return newest, total.add_(newest, alpha=b[0] / pivot).mul_(pivot)
+class Constants(NamedTuple):
+    """A row's numbers on the device: the weights `b`, oldest first, the state's weight `a`, and a 1."""
+
+    b: Tensor
+    a: Tensor
+    one: Tensor
+
+
+class Chain(NamedTuple):
+    """a·x + Σ b_j·m_j as a·(x + Σ (b_j/a)·m_j), because `add` has one free coefficient.
+
+    Attributes:
+        older: The position in the history and b_j/a, for each j > 0 that counts.
+    """
+
+    a: float
+    newest: float
+    older: tuple[tuple[int, float], ...]
+
+    @classmethod
+    def of(cls, a: float, b: Sequence[float]) -> "Chain":
+        a = a if abs(a) > _LEAST_PIVOT else _LEAST_PIVOT
+        return cls(a, b[0] / a, tuple((position, each / a) for position, each in enumerate(b[1:]) if each))
+
+    def advance(
+        self,
+        history: list[Tensor],
+        x: Tensor,
+        output: Tensor,
+        weight: float | None,
+        depth: int,
+        constants: Constants | None,
+    ) -> tuple[Tensor, Tensor]:
+        """The new prediction m_0, which joins `history`, and the sum. Without `constants`, autograd can follow."""
+        a, share, older = self
+        total = memory = None
+        for position, each in older:
+            total = x.add(history[position], alpha=each) if total is None else total.add_(history[position], alpha=each)
+        is_small = x.is_cpu and x.numel() <= _CPU_SMALL and output.dtype is x.dtype
+        is_frugal = constants is not None and not is_small
+        if history and len(history) >= depth - 1:
+            oldest, is_free = reclaim(history) if is_frugal else (history.pop(), False)
+            memory = oldest if is_free else None
+        history.insert(0, newest := blend(x, output, weight, memory))
+        if total is None:
+            total = x.add(newest, alpha=share)
+        elif constants and is_frugal and total.is_contiguous() and newest.is_contiguous():
+            # `addr` has two free coefficients, which saves a pass.
+            total.view(1, -1).addr_(constants.one, newest.view(-1), beta=a, alpha=a * share)
+            return newest, total
+        else:
+            total.add_(newest, alpha=share)
+        return newest, total.mul_(constants.a if constants else a)
 
 
 class Stack(NamedTuple):
