@@ -4,12 +4,15 @@ import functools
 import re
 import runpy
 import shlex
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 import write_reference
 from diffusers import DiffusionPipeline
+from PIL import Image
 from support import toy_calibration
 
 import expsamplers as es
@@ -23,6 +26,10 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
+class FlowSampling(SimpleNamespace):
+    """Stands in for ComfyUI's `CONST`."""
+
+
 @pytest.fixture
 def sandbox(tmp_path, monkeypatch, text_model, image_model):
     monkeypatch.chdir(tmp_path)
@@ -34,20 +41,44 @@ def sandbox(tmp_path, monkeypatch, text_model, image_model):
 
         monkeypatch.setattr(DiffusionPipeline, loader, classmethod(load))
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    parts = {"model_sampling": SimpleNamespace(CONST=FlowSampling), "samplers": SimpleNamespace(KSAMPLER=lambda f: f)}
+    monkeypatch.setitem(sys.modules, "comfy", SimpleNamespace(**parts))
+    for name, part in parts.items():
+        monkeypatch.setitem(sys.modules, f"comfy.{name}", part)
     torch.manual_seed(0)
+
+
+def run_examples(page):
+    Path("examples.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
+    return runpy.run_path("examples.py", run_name="examples")
 
 
 @pytest.mark.usefixtures("sandbox")
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_the_python_examples_run(page):
-    Path("examples.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
-    runpy.run_path("examples.py", run_name="examples")
+    run_examples(page)
+
+
+@pytest.mark.usefixtures("sandbox")
+@pytest.mark.parametrize(
+    ("kind", "schedule"), [(SimpleNamespace, es.EDM(0.03, 14.6)), (FlowSampling, es.FlowMatching())]
+)
+def test_the_comfyui_node_samples_when_called_as_there(kind, schedule):
+    node = run_examples(ROOT / "docs" / "k-diffusion.md")["NODE_CLASS_MAPPINGS"]["ExpSampler"]
+    sampling = kind(sigma_min=torch.tensor(schedule.t_min), sigma_max=torch.tensor(schedule.t_max))
+    inputs = {name: rest[0]["default"] for name, (_, *rest) in node.INPUT_TYPES()["required"].items() if rest}
+    sampler, sigmas = getattr(node(), node.FUNCTION)(SimpleNamespace(get_model_object=lambda name: sampling), **inputs)
+    model, x = es.toys.Gaussian(schedule, "x0"), torch.randn(1, 500) * sigmas[0]
+    result = sampler(model, x, sigmas, extra_args={}, callback=None, disable=True)
+    assert (result - model.solution(x, schedule.level(float(sigmas[0])), schedule.clean)).abs().mean() < 0.05
 
 
 @pytest.mark.usefixtures("sandbox")
 def test_the_commands_are_valid_and_those_that_generate_run():
     Path("prompts.txt").write_text("a fox\n")
     toy_calibration().save("my-model.json")
+    for name in ("photo.png", "mask.png"):
+        Image.new("RGB", (64, 64), "white").save(name)
     lines = "".join(block for page in PAGES for block in blocks(page, "sh"))
     commands = [shlex.split(line) for line in re.findall(r"expsamplers ((?:generate|calibrate|compare) .*)", lines)]
     assert {name for name, *_ in commands} == set(cli.commands)
