@@ -3,6 +3,7 @@
 import functools
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import small_model
 import torch
@@ -319,3 +320,10 @@ def test_match_steps_finds_a_count_that_holds_on_other_seeds_or_says_that_none_d
         assert steps in [fit.steps for fit in calibration.fits]
         assert rms(ours - reference) < 1.1 * rms(theirs - reference)
         assert es.Calibration.from_dict(calibration.to_dict()).match == calibration.match
+
+
+@pytest.mark.parametrize(("steps", "is_kept"), [(5, True), (10, False)])
+def test_a_long_fit_needs_more_than_one_lucky_image(steps, is_kept):
+    default, ours = np.array([0.9, *[0.1] * 9]), np.full(10, 0.11)
+    assert (measuring._safe_gain(default, ours, ours, 10, steps) > measuring._LEAST_FIT_GAIN) == is_kept
+    assert measuring._safe_gain(1.3 * ours, ours, ours, 10, steps) == pytest.approx(1.3)

@@ -6,7 +6,6 @@ Every run both fits and checks: it is judged under a plan that was made from the
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from operator import itemgetter
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -34,8 +33,21 @@ _FEWER_SHORT_STEPS = (8,)  # where large batches would leave too few runs to che
 _GRID_TRIALS = (ASSUMED, ASSUMED._replace(caution=0.0, softness=0.05))  # the safe grid and the bold one
 _FIT_PASSES = len(_GRID_TRIALS) + 2  # then the better one kept out, and the default
 _LEAST_FIT_GAIN = 1.02  # a fit is less general than the default, so it must win by more than rounding
+_DOUBTFUL_STEPS = (5, 8)  # between these, the doubt about a check grows from none to its standard error
 
 _default_plan = partial(choose_plan, solver=Solver())
+
+
+def _safe_gain(default: Array, fitted: Array, kept_out: Array, runs: int, steps: int) -> float:
+    """The geometric mean gain on images that were kept out, less up to one standard error for luck.
+
+    It is the many weights of a longer fit that can pass on a few images and lose on others; see bench_checks.py.
+    """
+    default, fitted, kept_out = np.log(np.array([default, fitted, kept_out]) + 1e-30)
+    # Overfitting falls as 1 / runs, and the final rows have one run more than those that were checked.
+    gains = default - kept_out + (kept_out - fitted).mean() / (2 * runs - 1)
+    doubt = np.interp(steps, _DOUBTFUL_STEPS, (0, 1))
+    return float(np.exp(gains.mean() - doubt * gains.std(ddof=1) / np.sqrt(len(gains))))
 
 
 class Measurer:
@@ -125,21 +137,18 @@ class Measurer:
     def fit(self, profile: Profile, steps: int) -> Fit:
         """Fit rows in real runs, on the better of two grids that the profile suggests."""
         runs = range(len(self.references))
-        default_error = typical(self._errors(run, steps, _default_plan) for run in runs)
+        default = np.concatenate([self._errors(run, steps, _default_plan) for run in runs])
         request = self._request
 
-        def error_of(fit: RowFit, kept_out: bool) -> float:
-            plan = fit.plan()
-            return typical(
-                self._errors(run, steps, lambda _: plan, fit.rows_for(run, self.references[run], kept_out))
-                for run in runs
-            )
+        def errors_of(fit: RowFit, kept_out: bool) -> Array:
+            plan, rows = fit.plan(), (fit.rows_for(run, self.references[run], kept_out) for run in runs)
+            return np.concatenate([self._errors(run, steps, lambda _: plan, each) for run, each in enumerate(rows)])
 
         trials = [RowFit(derive_levels(profile, request, assumed)) for assumed in _GRID_TRIALS]
-        fitted_error, best = min(((error_of(trial, kept_out=False), trial) for trial in trials), key=itemgetter(0))
-        error = error_of(best, kept_out=True)
-        # Keeping a run out costs the fit a large share of its images if the runs are few. Make up for that share.
-        if default_error < _LEAST_FIT_GAIN * (error + (fitted_error - error) / len(runs)):
+        fitted, best = min(((errors_of(each, kept_out=False), each) for each in trials), key=lambda t: typical([t[0]]))
+        kept_out = errors_of(best, kept_out=True)
+        error, default_error = typical([kept_out]), typical([default])
+        if _safe_gain(default, fitted, kept_out, len(runs), steps) < _LEAST_FIT_GAIN:
             return Fit(steps, (), (), error, default_error, self._scale)
         times, alphas, sigmas = zip(*best.levels[:-1], strict=True)
         rows = tuple((row.a, *row.b) for row in best.plan().rows)

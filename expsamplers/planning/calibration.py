@@ -156,7 +156,7 @@ class Calibration:
             outcome = (
                 f"{fit.gain:.2f}×"
                 if fit.rows
-                else f"dropped, at {fit.error:.3g} for the default's {fit.default_error:.3g}"
+                else f"dropped for no clear gain, at {fit.error:.3g} for the default's {fit.default_error:.3g}"
             )
             lines.append(line(fit.guidance, f"fitted for {fit.steps} calls: {outcome}"))
         lines.append(
