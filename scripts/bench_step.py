@@ -22,8 +22,8 @@ def calibration() -> es.Calibration:
     return replace(measured, latent_shapes=tuple(shape[1:] for shape in LATENTS.values()))
 
 
-def memory_floor(latents: torch.Tensor) -> Callable[[], float]:
-    """Times three copies, which is less traffic than the default's step needs: it reads five tensors and writes two."""
+def three_copies(latents: torch.Tensor) -> Callable[[], float]:
+    """A yardstick for the memory's speed: about the traffic that the default's step needs."""
     tensors = [latents.float().clone() for _ in range(6)]
     return timed(lambda: [tensors[index].copy_(tensors[index + 3]) for index in range(3)])
 
@@ -47,7 +47,7 @@ def main(dtype: str) -> None:
             name: step_timer(scheduler, latents, CALIBRATED_STEPS if name == "calibrated" else 20)
             for name, scheduler in schedulers.items()
         }
-        seconds = medians(timers | {"floor": memory_floor(latents)}, rounds=200 if latents.numel() < 1e5 else 25)
+        seconds = medians(timers | {"copies": three_copies(latents)}, rounds=200 if latents.numel() < 1e5 else 25)
         cells = {name: f"{value * 1e6:,.0f} µs" for name, value in seconds.items()}
         cells |= {ours: f"{cells[ours]}, {seconds[stock] / seconds[ours]:.1f}×" for ours, stock in STOCK_RIVAL.items()}
         rows.append(["×".join(map(str, shape)), *cells.values()])

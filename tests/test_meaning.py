@@ -274,3 +274,12 @@ def test_the_scale_that_stiffens_the_ode_reaches_the_request(name, overrides, sc
     es.attach(pipe).trial = Trial(6, lambda request: requests.append(request) or choose_plan(request, Solver()))
     run(pipe, call, **overrides)
     assert requests[0].guidance == scale
+
+
+@pytest.mark.parametrize(
+    ("schedule", "method", "grid", "steps"), [("cosine", "plms", "linspace", 20), ("edm", "lms", "beta", 300)]
+)
+def test_rounding_is_not_magnified_at_either_end(schedule, method, grid, steps):
+    config = stress.CONFIGS[schedule]
+    scheduler = es.ExpScheduler.from_config(config, method=method, grid=grid)
+    assert stress.run(scheduler, config, steps, torch.bfloat16).error < 0.1

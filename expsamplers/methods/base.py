@@ -3,12 +3,14 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from expsamplers.core.plan import Plan, Row
-from expsamplers.core.schedules import DATA, VELOCITY, Array, Form, Level, Schedule
+from expsamplers.core.schedules import DATA, NOISE, VELOCITY, Array, Form, Level, Schedule
 from expsamplers.methods.updates import advance, ode
 
 _LONGEST_STEP = 2.5  # times the one before; smooth grids stay below it, and Align Your Steps reaches 2.1
+_LONGEST_LAST_STEP = 5.0  # the same for a step to σ = 0, in the form's own clock; 50 Karras steps stay below it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,7 @@ class Method(ABC):
     form: Form | None = DATA
     kept: Callable[[Level, Level], float] = ode
     reaches_clean: bool = False
+    has_stages: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "__doc__", f"Order {self.order}. {self.paper}.")
@@ -77,17 +80,25 @@ class Method(ABC):
 
     def is_singular(self, schedule: Schedule, level: Level) -> bool:
         """Whether a level must stay out of interpolation. Only a flow's velocity is regular at α = 0."""
-        return (level.sigma == 0 and not self.reaches_clean) or (
-            level.is_pure_noise and self.variable(schedule) != VELOCITY
-        )
+        form = self.variable(schedule)
+        # A stage's change in ε is multiplied by the σ/α that the step began at: 20,000 on top of the cosine schedule.
+        if self.has_stages and form == NOISE and level.ratio > 1000:
+            return True
+        return (level.sigma == 0 and not self.reaches_clean) or (level.is_pure_noise and form != VELOCITY)
 
     def may_extrapolate(self, form: Form, earlier: Level, start: Level, end: Level) -> bool:
         """Whether the step is not far longer in λ than the one before it, as the last is on a grid even in t.
 
         x0 levels off as the noise vanishes, so a line through it then overshoots, and magnifies any fresh noise.
-        The other forms weigh their predictions by the change in σ, which is small there.
+        The other forms weigh their predictions by the change in σ, which is small there. But a polynomial through
+        close nodes still magnifies their rounding on the way to σ = 0.
         """
-        return form != DATA or abs(end.log_snr - start.log_snr) <= _LONGEST_STEP * abs(start.log_snr - earlier.log_snr)
+        if form == DATA:
+            return abs(end.log_snr - start.log_snr) <= _LONGEST_STEP * abs(start.log_snr - earlier.log_snr)
+        if end.sigma > 0:
+            return True
+        before, now, after = map(form.clock, (earlier, start, end))
+        return abs(after - now) <= _LONGEST_LAST_STEP * abs(now - before)
 
     def first_order(self, start: Level, end: Level) -> Row:
         """The first-order step in the data form, which is finite between any two levels."""

@@ -20,6 +20,8 @@ class PseudoLinear(Multistep):
     On a caller's levels, none of which repeats, there is no Heun step.
     """
 
+    has_stages = True
+
     def with_stages(self, schedule: Schedule, times: Array, last: float | None) -> Array:
         second = self.regular_span(schedule, schedule.levels(times))[0] + 1
         return np.insert(times, second, times[second]) if second < len(times) else times

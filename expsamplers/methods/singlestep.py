@@ -31,10 +31,7 @@ class RungeKutta(Method):
     stages: tuple[float, ...]
     average: Average
     noisy_stages: bool = False  # whether each stage takes its share of the step's fresh noise
-
-    def is_singular(self, schedule: Schedule, level: Level) -> bool:
-        # A stage's change in ε is multiplied by the σ/α that the step began at: 20,000 on top of the cosine schedule.
-        return super().is_singular(schedule, level) or (self.variable(schedule) == NOISE and level.ratio > 1000)
+    has_stages = True
 
     def _steps(self, first: int, last: int) -> Iterator[tuple[int, int]]:
         return pairwise([*range(first, last, len(self.stages) + 1), last])
@@ -44,9 +41,8 @@ class RungeKutta(Method):
         if self.variable(schedule) != NOISE or start.ratio < _MUCH_NOISE:
             return self.variable(schedule)
         is_sudden = before != start and not self.may_extrapolate(DATA, before, start, end)
-        reached = stage.ratio * math.sqrt(
-            self.kept(start, end)
-        )  # an ancestral step falls further, and adds noise after
+        # An ancestral step falls further, and adds noise after.
+        reached = stage.ratio * math.sqrt(self.kept(start, end))
         return DATA if is_sudden or start.ratio > _LONGEST_FALL * reached else NOISE
 
     def step_starts(self, schedule: Schedule, levels: Sequence[Level]) -> list[int]:
