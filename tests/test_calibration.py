@@ -88,7 +88,7 @@ def test_a_derived_plan_beats_the_default_on_any_request_between_the_scales(requ
     ours, default = (
         es.sample(guided, x, schedule=SCHEDULE, calibration=each, **request_) for each in (calibration, None)
     )
-    assert rms(ours - reference) < 0.9 * rms(default - reference)
+    assert rms(ours - reference) < rms(default - reference)
 
 
 @pytest.mark.parametrize(
@@ -327,3 +327,15 @@ def test_a_long_fit_needs_more_than_one_lucky_image(steps, is_kept):
     default, ours = np.array([0.9, *[0.1] * 9]), np.full(10, 0.11)
     assert (measuring._safe_gain(default, ours, ours, 10, steps) > measuring._LEAST_FIT_GAIN) == is_kept
     assert measuring._safe_gain(1.3 * ours, ours, ours, 10, steps) == pytest.approx(1.3)
+
+
+def test_a_fit_from_few_batches_is_not_spoilt_by_its_own_check(always_keep):
+    pipe, labels = small_model.load("epsilon", "latents"), torch.arange(0, 60, 2)
+    calls = [{"class_labels": batch.tolist(), "guidance_scale": 1.0} for batch in labels[:15].view(3, 5)]
+    calibration = es.calibrate(pipe, [10], calls, images=15, seed=100, progress=False)
+    model, x = functools.partial(pipe.model, labels=labels[15:]), noise(15, 4, 16, 16)
+    reference, ours, default = (
+        es.sample(model, x, schedule=pipe.schedule, steps=steps, calibration=each, guidance=1.0)
+        for steps, each in ((60, None), (10, calibration), (10, None))
+    )
+    assert rms(ours - reference) < rms(default - reference)

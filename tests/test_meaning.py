@@ -277,7 +277,7 @@ def test_the_scale_that_stiffens_the_ode_reaches_the_request(name, overrides, sc
 
 
 @pytest.mark.parametrize(
-    ("schedule", "method", "grid", "steps"), [("cosine", "plms", "linspace", 20), ("edm", "lms", "beta", 300)]
+    ("schedule", "method", "grid", "steps"), [("cosine", "plms", "linspace", 20), ("edm", "lms", "beta", 1000)]
 )
 def test_rounding_is_not_magnified_at_either_end(schedule, method, grid, steps):
     config = stress.CONFIGS[schedule]

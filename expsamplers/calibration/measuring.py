@@ -18,7 +18,7 @@ from expsamplers.calibration.scales import Group
 from expsamplers.core.grids import logistic
 from expsamplers.core.plan import Plan
 from expsamplers.core.schedules import Array, FlowMatching
-from expsamplers.planning.derivation import ASSUMED, derive_levels, derive_plan
+from expsamplers.planning.derivation import ASSUMED, Assumptions, derive_levels, derive_plan
 from expsamplers.planning.fits import Fit
 from expsamplers.planning.planner import Solver, choose_plan
 from expsamplers.planning.profile import Profile
@@ -140,13 +140,20 @@ class Measurer:
         default = np.concatenate([self._errors(run, steps, _default_plan) for run in runs])
         request = self._request
 
-        def errors_of(fit: RowFit, kept_out: bool) -> Array:
-            plan, rows = fit.plan(), (fit.rows_for(run, self.references[run], kept_out) for run in runs)
-            return np.concatenate([self._errors(run, steps, lambda _: plan, each) for run, each in enumerate(rows)])
+        def trial(assumed: Assumptions) -> tuple[RowFit, Array]:
+            fit = RowFit(derive_levels(profile, request, assumed))
+            blank = fit.plan()
+            rows = (fit.rows_for(run, self.references[run]) for run in runs)
+            return fit, np.concatenate(
+                [self._errors(run, steps, lambda _: blank, each) for run, each in enumerate(rows)]
+            )
 
-        trials = [RowFit(derive_levels(profile, request, assumed)) for assumed in _GRID_TRIALS]
-        fitted, best = min(((errors_of(each, kept_out=False), each) for each in trials), key=lambda t: typical([t[0]]))
-        kept_out = errors_of(best, kept_out=True)
+        best, fitted = min(map(trial, _GRID_TRIALS), key=lambda result: typical([result[1]]))
+
+        def without(run: int, _: Request) -> Plan:
+            return best.plan(without=run)
+
+        kept_out = np.concatenate([self._errors(run, steps, partial(without, run)) for run in runs])
         error, default_error = typical([kept_out]), typical([default])
         if _safe_gain(default, fitted, kept_out, len(runs), steps) < _LEAST_FIT_GAIN:
             return Fit(steps, (), (), error, default_error, self._scale)

@@ -2,7 +2,7 @@
 
 A pipeline runs whole trajectories, one after another. So at each call a run adds its own normal equations
 to those of the other runs, solves, and steps with the result. Later rows thereby learn to undo the error
-of earlier ones. Repeating a run replaces its equations with ones made under better rows.
+of earlier ones.
 """
 
 from collections.abc import Sequence
@@ -43,19 +43,19 @@ class RowFit:
         a, *b = _regress_robustly(np.concatenate(products)).tolist()
         return Row(DATA, a, tuple(b))
 
-    def plan(self) -> Plan:
-        """The plan that all the runs' equations give."""
-        return Plan(self.levels, tuple(self._row(call) for call in range(len(self.levels) - 1)))
+    def plan(self, without: int | None = None) -> Plan:
+        """The plan that the runs' equations give, if need be `without` those of one run."""
+        return Plan(self.levels, tuple(self._row(call, without) for call in range(len(self.levels) - 1)))
 
-    def rows_for(self, run: int, reference: Trajectory, kept_out: bool) -> RowSource:
-        """Rows that are refitted just before the engine applies them. A run that is `kept_out` steps by the others'."""
+    def rows_for(self, run: int, reference: Trajectory) -> RowSource:
+        """Rows that are refitted just before the engine applies them."""
         states = reference.paths_at(np.array([level.angle for level in self.levels]))[:, 0]
         predictions = np.empty_like(states)
 
         def refit(call: int, x: Tensor, x0: Tensor) -> Row:
             predictions[call], target = subset(x0), states[call + 1] * self.levels[call + 1].norm
             vectors = np.stack([subset(x), *predictions[call::-1][:HISTORY], target], axis=1)
-            self._products.setdefault(run, [])[call : call + 1] = [vectors @ vectors.transpose(0, 2, 1)]
-            return self._row(call, run if kept_out else None)
+            self._products.setdefault(run, []).append(vectors @ vectors.transpose(0, 2, 1))
+            return self._row(call)
 
         return refit
