@@ -10,24 +10,12 @@ from typing import Any
 import click
 import diffusers
 import torch
+from bench_loading import SDXL_UNET
 from timing import CUDA, DEVICE, SD, medians, show, timed
 
 import expsamplers as es
 
 DTYPE = torch.float16 if CUDA else torch.float32
-
-SDXL_UNET = {
-    "block_out_channels": (320, 640, 1280),
-    "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
-    "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
-    "transformer_layers_per_block": (1, 2, 10),
-    "attention_head_dim": (5, 10, 20),
-    "cross_attention_dim": 2048,
-    "use_linear_projection": True,
-    "addition_embed_type": "text_time",
-    "addition_time_embed_dim": 256,
-    "projection_class_embeddings_input_dim": 2816,
-}
 
 
 def text_unet(name: str) -> tuple[Any, torch.Tensor, dict[str, Any]]:

@@ -1,11 +1,14 @@
 """What `generate` and `compare` add to loading a full-size SDXL folder, written here with random weights."""
 
+import gc
 import json
 import string
 import tempfile
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import diffusers
@@ -13,7 +16,6 @@ import numpy as np
 import torch
 import transformers
 from accelerate import init_empty_weights
-from bench_gpu import SDXL_UNET
 from PIL import Image
 from tabulate import tabulate
 
@@ -21,6 +23,20 @@ import expsamplers as es
 from expsamplers.cli.loading import load_pipeline, quiet
 from expsamplers.evaluation.fingerprint import fingerprint
 from expsamplers.evaluation.pictures import contact_sheet, thumbnail
+
+ROUNDS = 3
+SDXL_UNET = {
+    "block_out_channels": (320, 640, 1280),
+    "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+    "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+    "transformer_layers_per_block": (1, 2, 10),
+    "attention_head_dim": (5, 10, 20),
+    "cross_attention_dim": 2048,
+    "use_linear_projection": True,
+    "addition_embed_type": "text_time",
+    "addition_time_embed_dim": 256,
+    "projection_class_embeddings_input_dim": 2816,
+}
 
 
 def write_sdxl(folder: Path) -> None:
@@ -62,29 +78,40 @@ def report(folder: Path) -> Callable[[], Any]:
     return write
 
 
-def main() -> None:
-    rows = []
+def copy_weights(pipe: Any) -> None:
+    """Weights that need no conversion are only mapped by loading. A move to a GPU then reads them, as this does."""
+    for network in (part for part in pipe.components.values() if isinstance(part, torch.nn.Module)):
+        for weight in network.parameters():
+            weight.data = weight.data.clone()
+
+
+def stages(folder: str, dtype: torch.dtype) -> dict[str, float]:
+    seconds = {}
 
     def timed(name: str, action: Callable[[], Any]) -> Any:
+        gc.collect()
         start, result = time.perf_counter(), action()
-        rows.append([name, time.perf_counter() - start])
+        seconds[name] = time.perf_counter() - start
         return result
 
-    with tempfile.TemporaryDirectory() as name, quiet():
-        write_sdxl(Path(name))
+    timed("from_pretrained", partial(diffusers.DiffusionPipeline.from_pretrained, folder, variant="fp16", dtype=dtype))
+    pipe = timed("Our loading", partial(load_pipeline, folder, None, None, torch.device("cpu"), dtype))
+    timed("Hashing", partial(fingerprint, pipe))
+    timed("attach", partial(es.attach, pipe))
+    timed("The reports", report(Path(tempfile.mkdtemp(dir=Path(folder).parent))))
+    if dtype == torch.float16:
+        timed("Copying the weights once", partial(copy_weights, pipe))
+    return seconds
+
+
+def main() -> None:
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch, quiet():
+        write_sdxl(folder := Path(tempfile.mkdtemp(dir=scratch)))
         for dtype in (torch.float32, torch.float16):
-            timed(
-                f"{dtype}: diffusers' from_pretrained",
-                lambda d=dtype: diffusers.DiffusionPipeline.from_pretrained(name, variant="fp16", dtype=d) and None,
-            )
-            pipe = timed(
-                f"{dtype}: our loading", lambda d=dtype: load_pipeline(name, None, None, torch.device("cpu"), d)
-            )
-            timed(f"{dtype}: hashing", lambda p=pipe: fingerprint(p))
-            timed(f"{dtype}: attach", lambda p=pipe: es.attach(p))
-            del pipe
-        timed("the reports", report(Path(name, "report")))
-    print(tabulate(rows, ["", "Seconds"], "github", ".3f"))
+            rounds = [stages(str(folder), dtype) for _ in range(ROUNDS)]
+            rows.append({"Seconds": dtype} | {name: median(each[name] for each in rounds) for name in rounds[0]})
+    print(tabulate(rows, "keys", "github", ".3f"))
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,9 @@ def _contents(part: Any) -> Any:
             {name: item for name, item in vars(layer).items() if _is_setting(name, item)} for layer in part.modules()
         ]
         processors = [type(layer.processor).__name__ for layer in part.modules() if "processor" in vars(layer)]
-        return [getattr(part, "config", None), repr((layers, processors)), [*part.parameters(), *part.buffers()]]
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # every byte counts, and xxhash frees the GIL
+            weights = list(pool.map(fingerprint, [*part.parameters(), *part.buffers()]))
+        return [getattr(part, "config", None), repr((layers, processors, weights))]
     if hasattr(part, "components"):
         return [part.components, {key: item for key, item in part.config.items() if key not in part.components}]
     if hasattr(part, "backend_tokenizer"):  # each call sets the padding and the truncation
