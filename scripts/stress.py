@@ -12,13 +12,14 @@ import sys
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import click
 import diffusers
 import torch
 from tabulate import tabulate
-from tqdm import tqdm
+from tqdm.contrib.concurrent import process_map
 
 import expsamplers as es
 
@@ -116,10 +117,14 @@ def stock_settings(config: dict[str, Any]) -> Iterator[Setting]:
             yield f"{name} {grid}", lambda c=scheduler_class, s=settings: c(**s), False
 
 
-def sweep(settings: Callable[[dict[str, Any]], Iterator[Setting]], schedules: list[str]) -> tuple[Counter, list[str]]:
+def sweep(settings: Callable[[dict[str, Any]], Iterator[Setting]], name: str) -> tuple[Counter, list[str]]:
+    """The counts and the faults on one schedule. Each schedule has a process of its own."""
+    torch.set_num_threads(1)
+    if settings is stock_settings:
+        warnings.simplefilter("ignore")
+        diffusers.utils.logging.set_verbosity_error()
     counts, faults = Counter(), []
-    cases = [(name, setting, dtype) for name in schedules for setting in settings(CONFIGS[name]) for dtype in DTYPES]
-    for name, (label, build, stochastic), dtype in tqdm(cases, mininterval=10):
+    for (label, build, stochastic), dtype in itertools.product(settings(CONFIGS[name]), DTYPES):
         errors, limit = {}, floor(dtype, stochastic)
         for steps in STEPS:
             counts["runs"] += 1
@@ -145,12 +150,9 @@ def sweep(settings: Callable[[dict[str, Any]], Iterator[Setting]], schedules: li
 @click.command(help=__doc__)
 @click.option("--schedule", "schedules", multiple=True, default=list(CONFIGS), type=click.Choice(list(CONFIGS)))
 def main(schedules: list[str]) -> None:
-    torch.set_num_threads(1)
-    ours, faults = sweep(our_settings, schedules)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        diffusers.utils.logging.set_verbosity_error()
-        stock, _ = sweep(stock_settings, schedules)
+    results = [process_map(partial(sweep, settings), schedules) for settings in (our_settings, stock_settings)]
+    ours, stock = (sum((counts for counts, _ in each), Counter()) for each in results)
+    faults = [fault for _, found in results[0] for fault in found]
     columns = ["runs", "crashed", "not finite", "not converged", "blew up", "rose"]
     rows = [[name, *(counts[column] for column in columns)] for name, counts in (("ours", ours), ("diffusers", stock))]
     print(*faults, tabulate(rows, ["", *columns], "github"), sep="\n")
