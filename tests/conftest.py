@@ -7,7 +7,7 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 diffusers.utils.logging.set_verbosity_error()
-torch.set_num_threads(1)  # the tensors are tiny, and the subprocess tests want the other core
+torch.set_num_threads(1)  # the tensors are tiny, and each core runs its own tests
 
 
 def pytest_runtest_setup(item):

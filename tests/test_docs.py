@@ -77,6 +77,7 @@ def test_the_comfyui_node_samples_when_called_as_there(kind, schedule):
 def test_the_commands_are_valid_and_those_that_generate_run():
     Path("prompts.txt").write_text("a fox\n")
     toy_calibration().save("my-model.json")
+    cli(["calibrate", "--profile-only", "--num-images", "2"], standalone_mode=False)  # for the README's `generate`
     for name in ("photo.png", "mask.png"):
         Image.new("RGB", (64, 64), "white").save(name)
     lines = "".join(block for page in PAGES for block in blocks(page, "sh"))
