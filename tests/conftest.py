@@ -11,6 +11,7 @@ torch.set_num_threads(1)  # the tensors are tiny, and each core runs its own tes
 
 
 def pytest_runtest_setup(item):
+    torch.manual_seed(0)  # no test may depend on which ran before it
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
 

@@ -83,7 +83,8 @@ def test_a_bare_model_is_compared_and_the_result_prints_shows_and_saves(tmp_path
 
 def test_each_row_of_the_sheet_has_its_own_pictures_and_perceptual_distance(tmp_path):
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 28}
-    transformers.Dinov2Model(transformers.Dinov2Config(**sizes)).save_pretrained(tmp_path)
+    # With the usual small weights, its features would differ only by rounding.
+    transformers.Dinov2Model(transformers.Dinov2Config(**sizes, initializer_range=0.5)).save_pretrained(tmp_path)
     pipe, call = BUILDERS["pixart"]()
     comparison = compare(pipe, call, perceptual=str(tmp_path))
     workload, rows = PipelineWorkload(pipe, [call], 1000), comparison.results.shown()
