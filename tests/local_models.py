@@ -34,6 +34,7 @@ def text_pipeline(folder):
 
 
 def image_pipeline(folder):
+    torch.manual_seed(0)
     BUILDERS["ddpm"]()[0].save_pretrained(folder)
     return folder
 

@@ -40,6 +40,8 @@ def sandbox(tmp_path, monkeypatch, text_model, image_model):
             return real(cls, name if Path(name).exists() else image_model if "cifar" in name else text_model, **options)
 
         monkeypatch.setattr(DiffusionPipeline, loader, classmethod(load))
+    for allowance in ("PROFILE_CALLS", "CALLS_PER_BUDGET"):  # fewer images, to keep the examples quick
+        monkeypatch.setattr(f"expsamplers.calibration.calibrator.{allowance}", 200)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     parts = {"model_sampling": SimpleNamespace(CONST=FlowSampling), "samplers": SimpleNamespace(KSAMPLER=lambda f: f)}
     monkeypatch.setitem(sys.modules, "comfy", SimpleNamespace(**parts))
