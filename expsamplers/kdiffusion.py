@@ -39,7 +39,7 @@ class KSampler(Protocol):
 
 def _usable(source: CalibrationSource, flow: bool) -> Calibration | None:
     calibration = as_calibration(source)
-    if calibration and not calibration.profiles:
+    if calibration and any(fit.rows and not fit.levels for fit in calibration.fits):
         raise ValueError("a version 1 calibration knows only timesteps, and no sigmas; calibrate again")
     if calibration and calibration.schedule.flow != flow:
         raise ValueError(f"this calibration is for {calibration.schedule}, so it needs flow={not flow}")
@@ -102,7 +102,7 @@ def k_sampler(
         schedule, last = _schedule_around(values, flow), float(values[-1]) or None
         scale = _guidance_in(model, extra) if guidance is None else guidance
         request = Request(
-            schedule, 1, last=last, guidance=scale, shape=tuple(x.shape[1:]), time_format=loop.time_format(x, False)
+            schedule, 1, last=last, guidance=scale, size=x[0].numel(), time_format=loop.time_format(x, False)
         )
         times = solver.method_for(request).with_stages(schedule, values[:-1], last)
         plan = choose_plan(replace(request, steps=len(times), times=tuple(times.tolist())), solver)
@@ -143,6 +143,7 @@ def k_sigmas(
     shift: float = 3.0,
     grid: str | Grid | None = None,
     guidance: float | None = None,
+    latent_shape: Sequence[int] | None = None,
     first: float | None = None,
     last: float = 0.0,
 ) -> Tensor:
@@ -157,6 +158,7 @@ def k_sigmas(
         shift: A flow's shift.
         grid: A key of `GRIDS`, in place of our choice.
         guidance: The guidance scale, which a calibration of several scales needs.
+        latent_shape: The shape of one sample. A large latent gets higher levels.
         first: The sigma to start from, for img2img or a second stage.
         last: The sigma to stop at.
     """
@@ -169,5 +171,6 @@ def k_sigmas(
     if math.isclose(first or 0, schedule.t_max, rel_tol=1e-5):
         first = None
     request = Request.read(schedule, check_steps(steps), start=first, end=last or None)
-    plan = choose_plan(replace(request, guidance=guidance), Solver(None, grid, measured))
+    size = None if latent_shape is None else math.prod(latent_shape)
+    plan = choose_plan(replace(request, guidance=guidance, size=size), Solver(None, grid, measured))
     return torch.tensor([level.sigma for level in plan.levels], dtype=torch.float32)

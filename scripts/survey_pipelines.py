@@ -1,10 +1,11 @@
 """Read how each pipeline in the installed diffusers uses its scheduler, and sort the pipelines by that.
 
 A pipeline is tested, or uses nothing that a tested one does not, or is refused. Exits with 1 if any is none of these:
-somebody must then read it, and test it or refuse it.
+somebody must then read it, and test it or refuse it. It also exits with 1 if the table of families is wrong about one.
 """
 
 import ast
+import functools
 import re
 import sys
 from collections import defaultdict
@@ -12,8 +13,9 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import diffusers
+from survey_families import differences
 
-from expsamplers.scheduler.refusals import refusal
+from expsamplers.pipelines.families import Family, family_named
 
 ROOT = Path(diffusers.__file__).parent
 TINY_PIPELINES = Path(__file__).parent.parent / "tests"
@@ -35,6 +37,10 @@ READERS = {
     "LTX2.*|LTX25.*": "converts between the flow and x0 with sigmas[i], which is σ here too",
     "CogView4Control.*|GlmImage.*": "only passes sigmas[i] to its callback",
 }
+
+
+def refusal(name: str) -> str | None:
+    return (family_named(name) or Family()).refusal
 
 
 def _is_scheduler(node: ast.AST) -> bool:
@@ -87,6 +93,19 @@ def pipelines() -> dict[str, set[str]]:
     return found
 
 
+@functools.cache
+def stepping_classes() -> list[ast.ClassDef]:
+    """The source of each pipeline that steps a scheduler."""
+    sources = (path.read_text(encoding="utf-8") for path in sorted(ROOT.glob("pipelines/*/**/*.py")))
+    nodes = (node for source in sources if "scheduler.step" in source for node in ast.parse(source).body)
+    return [node for node in nodes if isinstance(node, ast.ClassDef) and "Pipeline" in node.name]
+
+
+def table_errors() -> list[str]:
+    """What the table of families has wrong."""
+    return [f"{each.name} {difference}" for each in stepping_classes() for difference in differences(each)]
+
+
 def sort(found: dict[str, set[str]], tested: Iterable[str]) -> dict[str, list[str]]:
     tested = [name for name in tested if name in found and not refusal(name)]
     known = set(READ).union(*(found[name] for name in tested)) - INTERNALS
@@ -111,7 +130,9 @@ def main() -> None:
     print(f"diffusers {diffusers.__version__}")
     for group, names in sorted(groups.items()):
         print(f"\n{group}, {len(names)}: {', '.join(names)}")
-    sys.exit("unknown" in groups)
+    errors = table_errors()
+    print("", *errors or ["The table of families agrees with the source."], sep="\n")
+    sys.exit("unknown" in groups or bool(errors))
 
 
 if __name__ == "__main__":

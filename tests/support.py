@@ -6,8 +6,9 @@ import sys
 from unittest import mock
 
 import pytest
-import small_model
+from workloads import small
 import torch
+from tiny_pipelines import run
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import expsamplers as es
@@ -43,6 +44,13 @@ def watched(scheduler):
 
     with mock.patch.object(scheduler, "step", recording):
         yield timesteps
+
+
+def told(pipe, call, **overrides):
+    """The timesteps that the scheduler's steps were given."""
+    with watched(pipe.scheduler) as timesteps:
+        run(pipe, call, **overrides)
+    return timesteps
 
 
 def gaussian_for(scheduler):
@@ -88,7 +96,7 @@ def toy_calibration():
 
 def small_run(kind, guidance, steps, **options):
     """Twenty images of the small trained network, on a seed that nothing is tuned on."""
-    pipe = small_model.load(kind)
+    pipe = small.load(kind)
     pipe.scheduler = es.ExpScheduler.from_config(pipe.scheduler.config, **options)
     return pipe(2 * list(range(10)), guidance, steps, seeded(900), output_type="latent").images
 

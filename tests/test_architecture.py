@@ -13,7 +13,7 @@ import pytest
 import expsamplers as es
 
 PACKAGE = Path(es.__file__).parent
-LAYERS = ["core", "methods", "planning", "runtime", "calibration", "toys", "kdiffusion", "scheduler", "evaluation"]
+LAYERS = ["core", "methods", "planning", "runtime", "pipelines", "calibration", "toys", "kdiffusion", "scheduler", "evaluation"]
 LAYERS += ["api", "cli", "__main__", "__init__"]
 FIRST_TO_IMPORT = {"torch": "runtime", "diffusers": "scheduler", "matplotlib": "evaluation", "click": "cli"}
 MODULES = pytest.mark.parametrize(

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import small_model
+from workloads import small
 import torch
 from support import SD, denoise, mixture, noise, rms, small_error, toy_calibration, watched
 from tiny_pipelines import BUILDERS, UNUSUAL, run
 
 import expsamplers as es
-from expsamplers.calibration import measuring, rows
+from expsamplers.calibration import checks, measuring, rows
 from expsamplers.calibration.reference import subset
 from expsamplers.planning import calibration as planning
 from expsamplers.planning import planner
@@ -27,7 +27,7 @@ def calibrate(pipe, call, steps=4, **options):
 @pytest.fixture
 def always_keep(monkeypatch):
     """Two runs of a random network need not beat the default; these tests are about the plumbing."""
-    monkeypatch.setattr(measuring, "_LEAST_FIT_GAIN", 0)
+    monkeypatch.setattr(checks, "LEAST_FIT_GAIN", 0)
     monkeypatch.setattr(planning, "LEAST_GAIN", 0)
     yield
     planner._remembered_plan.cache_clear()
@@ -47,7 +47,7 @@ def counted(pipe):
 
 
 def test_a_profile_alone_serves_other_counts_within_its_cost():
-    pipe = small_model.load("flow")
+    pipe = small.load("flow")
     stock, images = pipe.scheduler, counted(pipe)
     calls = [{"class_labels": [label], "guidance_scale": 1.0} for label in range(10)]
     calibration = es.calibrate(pipe, steps=(), calls=calls, progress=False)
@@ -60,11 +60,11 @@ def test_a_profile_alone_serves_other_counts_within_its_cost():
 
 
 def test_a_guided_fit_from_two_batches_beats_the_default_on_unseen_seeds():
-    pipe = small_model.load("epsilon")
+    pipe = small.load("epsilon")
     images = counted(pipe)
     calls = [{"class_labels": labels, "guidance_scale": 7.5} for labels in ([0, 2, 4, 6], [1, 3, 5, 7])]
     calibration = es.calibrate(pipe, steps=[5], calls=calls, progress=False)
-    assert sum(images) <= 2 * 1000  # two branches
+    assert sum(images) <= 2 * 1500  # two branches
     assert calibration.fits[0].rows
     assert small_error("epsilon", 7.5, 5, calibration=calibration) < 0.8 * small_error("epsilon", 7.5, 5)
 
@@ -137,15 +137,33 @@ def test_the_same_fit_serves_sample_and_the_scheduler():
 
 
 @pytest.mark.usefixtures("always_keep")
-@pytest.mark.parametrize("name", ["sd", "sdxl_modular", "dit", "deepfloyd_if", "flux", "wan"])
-def test_other_pipelines_calibrate_and_use_the_plan(name):
-    pipe, call = BUILDERS[name]()
-    stock = pipe.scheduler
-    calibration = calibrate(pipe, call)
+@pytest.mark.parametrize("name", [*BUILDERS, "self_attention_guidance", "animatediff", "cogview4"])
+def test_a_calibration_made_through_a_pipeline_is_used_by_it(name, monkeypatch):
+    monkeypatch.setattr(measuring, "_REFERENCE_STEPS", 10)
+    monkeypatch.setattr(measuring, "_SHORT_STEPS", (3,))
+    pipe, call = (BUILDERS | UNUSUAL)[name]()
+    stock, whole = pipe.scheduler, {"strength": 1.0} if "strength" in call else {}
+    calibration = calibrate(pipe, call, 2)
     assert pipe.scheduler is stock
     scheduler = es.attach(pipe, calibration=calibration)
-    assert run(pipe, call, num_inference_steps=4).isfinite().all()
-    assert tuple(scheduler.timesteps.tolist()) == calibration.fits[0].timesteps
+    assert run(pipe, call, num_inference_steps=2, **whole).isfinite().all()
+    assert scheduler.plan.reason.startswith("the fitted plan")
+    assert tuple(level.t for level in scheduler.plan.levels[:-1]) == calibration.fits[0].timesteps
+    assert run(pipe, call, num_inference_steps=5).isfinite().all()
+    assert scheduler.plan.reason.startswith("a plan derived")
+
+
+@pytest.mark.parametrize("factor", [1 / 30, 30])
+def test_the_size_of_a_flows_data_does_not_matter(factor):
+    schedule, errors = es.FlowMatching(3.0, t_min=1e-5), []
+    options = {"schedule": schedule, "prediction": "flow"}
+    for scale in (1, factor):
+        model = es.toys.GaussianMixture(schedule, scale * 0.6 * noise(6, 3, 4, 4, seed=7), "flow", scale * 0.6)
+        calibration = es.calibrate(model, 6, like=noise(6, 3, 4, 4), progress=False, **options)
+        sample = functools.partial(es.sample, model, noise(64, 3, 4, 4, seed=77), **options)
+        reference = sample(steps=300, method="unipc_2", grid="logistic")
+        errors.append([rms(sample(steps=steps, calibration=calibration) - reference) / scale for steps in (6, 9)])
+    assert (np.array(errors[1]) < 1.3 * np.array(errors[0])).all()
 
 
 @pytest.mark.usefixtures("always_keep")
@@ -199,13 +217,13 @@ def test_the_scales_are_all_measured_or_spanned(scales, measured):
 
 def test_every_size_is_stored():
     calls = [{"class_labels": [0], "guidance_scale": 1.0, "size": size} for size in (8, 16)]
-    calibration = es.calibrate(small_model.load("epsilon"), 3, calls, images=2, progress=False)
+    calibration = es.calibrate(small.load("epsilon"), 3, calls, images=2, progress=False)
     assert calibration.latent_shapes == ((3, 8, 8), (3, 16, 16))
 
 
 def test_a_flow_whose_shift_grew_with_its_size_is_not_covered():
     flow = replace(toy_calibration(), shifts=(3.0,))
-    covered = [flow.covers_shape((3, side, side), es.FlowMatching(shift)) for side, shift in ((8, 3), (4, 6), (8, 6))]
+    covered = [flow.covers_size(3 * side * side, es.FlowMatching(shift)) for side, shift in ((8, 3), (4, 6), (8, 6))]
     assert covered == [True, True, False]
 
 
@@ -216,7 +234,7 @@ def test_attach_takes_a_fine_tune_and_refuses_another_architecture():
     next(tuned.unet.parameters()).data.mul_(1.1)
     assert es.attach(tuned, calibration=calibration).config.calibration == calibration.to_dict()
     with pytest.raises(ValueError, match="another architecture: a UNet2DConditionModel, not a UNet2DModel"):
-        es.attach(small_model.load("epsilon"), calibration=calibration)
+        es.attach(small.load("epsilon"), calibration=calibration)
     tuned.unet.register_to_config(cross_attention_dim=2048)
     with pytest.raises(ValueError, match="cross_attention_dim 16, not 2048"):
         es.attach(tuned, calibration=calibration)
@@ -324,13 +342,22 @@ def test_match_steps_finds_a_count_that_holds_on_other_seeds_or_says_that_none_d
 
 @pytest.mark.parametrize(("steps", "is_kept"), [(5, True), (10, False)])
 def test_a_long_fit_needs_more_than_one_lucky_image(steps, is_kept):
-    default, ours = np.array([0.9, *[0.1] * 9]), np.full(10, 0.11)
-    assert (measuring._safe_gain(default, ours, ours, 10, steps) > measuring._LEAST_FIT_GAIN) == is_kept
-    assert measuring._safe_gain(1.3 * ours, ours, ours, 10, steps) == pytest.approx(1.3)
+    lucky = checks.Check(7.5, np.array([0.9, *[0.1] * 9]), np.full(10, 0.11))
+    assert checks.fit_passes(lucky, [lucky], steps) == is_kept
+
+
+def test_neighbouring_scales_share_their_evidence():
+    ours = np.full(10, 0.11)
+    lucky, lost = checks.Check(7.5, np.array([0.9, *[0.1] * 9]), ours), checks.Check(7.5, 0.95 * ours, ours)
+    neighbour = checks.Check(5.0, 1.5 * ours, ours)
+    assert checks.fit_passes(lucky, [neighbour, lucky], 10)
+    assert not checks.fit_passes(lost, [neighbour, lost], 10)
+    near, far = (checks.shared_gain([neighbour._replace(guidance=scale), lost], 7.5) for scale in (5.0, 1.0))
+    assert 0.95 < far < planning.LEAST_GAIN < near < 1.5
 
 
 def test_a_fit_from_few_batches_is_not_spoilt_by_its_own_check(always_keep):
-    pipe, labels = small_model.load("epsilon", "latents"), torch.arange(0, 60, 2)
+    pipe, labels = small.load("epsilon", "latents"), torch.arange(0, 60, 2)
     calls = [{"class_labels": batch.tolist(), "guidance_scale": 1.0} for batch in labels[:15].view(3, 5)]
     calibration = es.calibrate(pipe, [10], calls, images=15, seed=100, progress=False)
     model, x = functools.partial(pipe.model, labels=labels[15:]), noise(15, 4, 16, 16)

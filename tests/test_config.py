@@ -89,7 +89,8 @@ def test_a_config_for_another_kind_of_model_is_refused(name):
         ({"denoise_final": "no"}, TypeError, "True or False"),
         ({"calibration": 5}, TypeError, "path of its file"),
         ({"guidance": "high"}, ValueError, "finite number"),
-        ({"tuning": 9}, ValueError, "tuning"),
+        ({"tuning": 1}, TypeError, "unknown scheduler option"),
+        ({"latent_shape": 64}, TypeError, "shape of one sample"),
         ({"shift": 3.0}, ValueError, "no effect"),
     ],
 )

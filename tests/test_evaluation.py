@@ -12,7 +12,7 @@ from tiny_pipelines import BUILDERS, run
 
 import expsamplers as es
 from expsamplers.evaluation.fingerprint import fingerprint
-from expsamplers.evaluation.metrics import calls_saved, detail_ratio, mean_error
+from expsamplers.evaluation.metrics import calls_saved, fine_amplitude, mean_error
 from expsamplers.evaluation.pipeline_workload import PipelineWorkload
 
 
@@ -33,8 +33,8 @@ def test_error_is_a_mean_over_images_and_detail_sees_blur():
     x = noise(2, 3, 16, 16)
     assert mean_error(x + torch.tensor([1.0, 3.0]).view(2, 1, 1, 1), x) == pytest.approx(2)
     assert mean_error(x * math.nan, x) == math.inf
-    assert detail_ratio(x + 5, x) == pytest.approx(1, abs=1e-4)
-    assert detail_ratio(torch.nn.functional.avg_pool2d(x, 3, 1, 1), x) < 0.5
+    assert float(fine_amplitude(x + 5) / fine_amplitude(x)) == pytest.approx(1, abs=1e-4)
+    assert fine_amplitude(torch.nn.functional.avg_pool2d(x, 3, 1, 1)) < 0.5 * fine_amplitude(x)
 
 
 @pytest.mark.parametrize(

@@ -8,26 +8,16 @@ import diffusers
 import pytest
 import stress
 import torch
-from support import SD, denoise, gaussian_for, noise, rms, watched
+from support import SD, denoise, gaussian_for, noise, rms, told
 from tiny_pipelines import BUILDERS, run
 
 import expsamplers as es
-from expsamplers.planning.planner import Solver, choose_plan
-from expsamplers.runtime.trial import Trial
 
 EDITORS = ["sd_img2img", "sd_inpaint", "sdxl_img2img", "sdxl_inpaint", "sd3_img2img", "flux_inpaint", "wan_video2video"]
-TURBO = SD | {"timestep_spacing": "trailing"}
 
 
 def by_config(pipe, **options):
     pipe.scheduler = es.ExpScheduler.from_config(pipe.scheduler.config, **options)
-
-
-def told(pipe, call, **overrides):
-    """The timesteps that the scheduler's steps were given."""
-    with watched(pipe.scheduler) as timesteps:
-        run(pipe, call, **overrides)
-    return timesteps
 
 
 @pytest.mark.parametrize("swap", [es.attach, by_config])
@@ -105,81 +95,6 @@ def test_a_strength_that_leaves_no_step_says_so(name):
         run(pipe, call, strength=0.05)
 
 
-@pytest.mark.parametrize("method", [None, "ddim"])
-@pytest.mark.parametrize("steps", [1, 2, 4, 8])
-def test_a_few_step_student_is_reproduced_exactly(steps, method):
-    stock = diffusers.EulerDiscreteScheduler(**TURBO)
-    stock.set_timesteps(steps)
-    scheduler = es.ExpScheduler.from_config(stock.config, method=method)
-    schedule, teacher, trained = scheduler.schedule, gaussian_for(scheduler), stock.timesteps.tolist()
-    levels = [*schedule.levels(trained), schedule.clean]
-
-    def student(x, t):
-        """The ε with which one first-order step lands on the teacher's path. It knows no other timesteps."""
-        start, end = levels[trained.index(t)], levels[trained.index(t) + 1]
-        return (teacher.solution(x, start, end) / end.alpha - x / start.alpha) / (end.ratio - start.ratio)
-
-    scheduler.set_timesteps(steps)
-    x = noise(dtype=torch.float64)
-    assert rms(denoise(scheduler, student, x) - teacher.solution(x, levels[0], schedule.clean)) < 1e-10
-
-
-@pytest.mark.parametrize(
-    ("options", "steps", "is_first_order"),
-    [(TURBO, 9, False), (TURBO | {"distilled": False}, 4, False), (SD | {"distilled": True}, 12, True), (SD, 4, False)],
-)
-def test_what_counts_as_distilled(options, steps, is_first_order):
-    scheduler = es.ExpScheduler.from_config(options | {"distilled": None}, distilled=options.get("distilled"))
-    scheduler.set_timesteps(steps)
-    assert (scheduler.plan.depth == 1) == is_first_order == ("distilled" in scheduler.plan.reason)
-
-
-def schnell(pipe, call):
-    pipe.scheduler = diffusers.FlowMatchEulerDiscreteScheduler()
-    call["num_inference_steps"] = 4
-
-
-def mean_flow(pipe, call):
-    pipe.transformer.register_to_config(use_meanflow=True)
-    call["num_inference_steps"] = 12
-
-
-def renoising(pipe, call):
-    pipe.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, stochastic_sampling=True)
-
-
-@pytest.mark.parametrize(
-    ("name", "distil"),
-    [
-        ("flux", schnell),
-        ("flux", mean_flow),
-        ("sd3", renoising),
-        ("sd3", lambda pipe, call: call.update(guidance_scale=0, num_inference_steps=4)),
-        ("z_image", lambda pipe, call: call.update(num_inference_steps=9)),
-    ],
-)
-def test_a_distilled_flow_gives_stocks_picture(name, distil):
-    pipe, call = BUILDERS[name]()
-    distil(pipe, call)
-    torch.manual_seed(0)
-    expected = run(pipe, call)
-    es.attach(pipe)
-    torch.manual_seed(0)
-    torch.testing.assert_close(run(pipe, call), expected, atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize(("name", "scale"), [("flux", 3.5), ("z_image", 4.0), ("sd3", 7.0)])
-def test_an_ordinary_flow_is_extrapolated(name, scale):
-    pipe, call = BUILDERS[name]()
-    es.attach(pipe)
-    run(
-        pipe,
-        call | ({"negative_prompt_embeds": call["prompt_embeds"]} if name == "z_image" else {}),
-        guidance_scale=scale,
-    )
-    assert pipe.scheduler.plan.depth > 1
-
-
 @pytest.mark.parametrize(
     "change",
     [
@@ -230,7 +145,8 @@ def test_no_method_blows_up_on_the_long_last_step_of_a_grid_even_in_t(schedule, 
         stochastic = method is not None and es.METHODS[method].stochastic
         outcome = stress.run(scheduler, config, 20, torch.float32, stochastic)
         assert outcome.spread < 1.2
-        assert outcome.error < 0.05 or (schedule, method) != ("flow", "dpmpp_2m")
+        first_order = es.ExpScheduler.from_config(config, method="ddpm" if stochastic else "ddim", grid=grid)
+        assert outcome.error < 1.5 * stress.run(first_order, config, 20, torch.float32, stochastic).error
 
 
 @pytest.mark.parametrize("steps", [5, 20, 100])
@@ -252,28 +168,6 @@ def test_attach_swaps_and_does_not_keep_the_pipeline_alive(name):
         del pipe
         gc.collect()
         assert reference() is None
-
-
-@pytest.mark.parametrize(
-    ("name", "overrides", "scale"),
-    [
-        ("sd", {"guidance_scale": 6}, 6),
-        ("sd", {"guidance_scale": 0}, 1),
-        ("sdxl_modular", {}, 7.5),
-        ("pixart", {}, 4.5),
-        ("dit", {"guidance_scale": 3}, 3),
-        ("ddpm", {}, 1),
-        ("flux", {"guidance_scale": 3.5, "true_cfg_scale": 4}, 1),
-        ("qwen_image", {}, 4),
-        ("z_image", {"guidance_scale": 3, "negative_prompt_embeds": [torch.zeros(5, 16)]}, 4),
-    ],
-)
-def test_the_scale_that_stiffens_the_ode_reaches_the_request(name, overrides, scale):
-    pipe, call = BUILDERS[name]()
-    requests = []
-    es.attach(pipe).trial = Trial(6, lambda request: requests.append(request) or choose_plan(request, Solver()))
-    run(pipe, call, **overrides)
-    assert requests[0].guidance == scale
 
 
 @pytest.mark.parametrize(

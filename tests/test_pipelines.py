@@ -76,20 +76,6 @@ def test_the_swap_makes_as_many_calls_as_a_first_order_scheduler(name, method):
     assert len(states) == (7 if "strength" in call else 10)
 
 
-@pytest.mark.parametrize("name", ["flux", "flux_inpaint", "qwen_image", "z_image"])
-def test_the_default_follows_a_pipelines_sigmas_and_a_grid_replaces_them(name):
-    pipe, call = build(name)
-    run(pipe, call)
-    stock = pipe.scheduler.timesteps
-    swap(pipe)
-    run(pipe, call)
-    torch.testing.assert_close(pipe.scheduler.timesteps, stock)
-    swap(pipe, grid="karras")
-    run(pipe, call)
-    assert len(pipe.scheduler.timesteps) == len(stock)
-    assert not torch.allclose(pipe.scheduler.timesteps, stock, atol=5)
-
-
 def test_flux_in_bfloat16_stays_close_to_float32():
     pipe, call = BUILDERS["flux"]()
     swap(pipe)

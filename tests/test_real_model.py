@@ -1,6 +1,6 @@
 """On google/ddpm-cifar10-32. Run with `pytest -m real_model`."""
 
-import cifar_model
+from workloads import cifar
 import numpy as np
 import pytest
 from PIL import Image
@@ -22,7 +22,7 @@ def test_generate_makes_smooth_and_varied_pictures(tmp_path):
 
 
 def test_the_default_beats_dpmpp_2m_karras():
-    workload = PipelineWorkload(cifar_model.load(), [{"batch_size": 4}], 2000)
+    workload = PipelineWorkload(cifar.load(), [{"batch_size": 4}], 2000)
     reference = workload.run(workload.reference, 60).latents
     popular = next(sampler for sampler in workload.rivals if sampler.name == "DPM++ 2M Karras")
     ours, stock = (mean_error(workload.run(each, 10).latents, reference) for each in (our_samplers()[0], popular))

@@ -2,7 +2,6 @@
 
 import json
 import math
-from dataclasses import replace
 from pathlib import Path
 
 import huggingface_hub
@@ -61,6 +60,7 @@ def test_a_file_saved_again_by_an_editor_is_the_same(resave, tmp_path):
         (lambda text: "[1]", "not an expsamplers calibration"),
         (lambda text: text.replace('"steps": 8', '"steps": 7'), "edited"),
         (lambda text: text.replace('"version": 2', '"version": 3'), "upgrade"),
+        (lambda text: text.replace('"version": 2', '"version": 1'), "edited"),
         (lambda text: text + " " * 5_000_000, "too large"),
     ],
 )
@@ -111,19 +111,32 @@ def test_a_version_1_config_keeps_its_solver_and_its_calibration():
 @pytest.mark.parametrize(
     "stored", json.loads((STORED / "default-runs.json").read_text()), ids=lambda each: each["name"]
 )
-def test_a_saved_default_gives_the_run_that_it_gave_when_it_was_saved(stored, tmp_path):
+def test_a_saved_default_of_any_version_runs_todays_default(stored, tmp_path):
     es.ExpScheduler.from_config(stored["config"]).save_pretrained(tmp_path)
     scheduler = es.ExpScheduler.from_pretrained(tmp_path)
     scheduler.set_timesteps(9)
-    result = denoise(
-        scheduler, es.toys.TwoPoints(scheduler.schedule, scheduler.prediction, 0.1), torch.linspace(-2, 2, 6)
-    )
-    assert scheduler.timesteps.tolist() == pytest.approx(stored["timesteps"], rel=1e-6)
-    assert result.tolist() == pytest.approx(stored["result"], abs=1e-5)
+    model, x = es.toys.TwoPoints(scheduler.schedule, scheduler.prediction, 0.1), torch.linspace(-2, 2, 6)
+    expected = es.sample(model, x, schedule=scheduler.schedule, prediction=scheduler.prediction, steps=9)
+    torch.testing.assert_close(denoise(scheduler, model, x), expected)
+    kept = {key: value for key, value in stored["config"].items() if key != "tuning" and not key.startswith("_")}
+    assert {key: scheduler.config[key] for key in kept} == kept
+    assert "tuning" not in scheduler.config
+
+
+def version_1(**changes):
+    stored = json.loads((STORED / "calibration-v1.json").read_text()) | changes
+    content = {key: stored[key] for key in stored.keys() - {"format", "version", "sha256"}}
+    return es.Calibration.from_dict(stored | {"sha256": codec._digest(content)})
+
+
+def test_a_version_1_file_of_flux_holds_the_scale_that_was_typed():
+    flow = {"flow": True, "times": [0] * 7, "alphas": [0] * 7, "sigmas": [0] * 7}
+    packed, plain = (version_1(schedule=flow, guidance=[3.5], latent_shape=shape) for shape in ([64, 64], [16, 8, 8]))
+    assert (packed.covers_guidance(1.0), plain.covers_guidance(1.0)) == (True, False)
 
 
 def test_a_version_1_fit_is_not_used_far_from_its_guidance_and_warns_of_another_shape():
-    calibration = replace(es.Calibration.load(STORED / "calibration-v1.json"), guidance=(7.5,))
+    calibration = version_1(guidance=[7.5])
     for guidance, reason in ((7.0, "the fitted plan"), (1.0, "outside")):
         scheduler = es.ExpScheduler(**SD, calibration=calibration, guidance=guidance)
         scheduler.set_timesteps(8)

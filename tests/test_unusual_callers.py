@@ -1,6 +1,7 @@
 """Pipelines, trainers and servers that use a scheduler in ways of their own."""
 
 import copy
+import itertools
 import pickle
 import sys
 import types
@@ -117,19 +118,51 @@ def test_two_threads_on_one_pipeline_get_the_right_latents_or_the_advice_to_fork
     pipe.unet.forward = lambda x, t, **_: (x.sin(),)
     expected = [run(pipe, call, seed) for seed in range(60)]
 
-    def is_sound(seed):
+    def outcome(seed):
         try:
-            return torch.equal(run(pipe, call, seed), expected[seed])
+            return "right" if torch.equal(run(pipe, call, seed), expected[seed]) else "wrong"
         except RuntimeError as error:
-            return "fork()" in str(error)
+            return "refused" if "fork()" in str(error) else repr(error)
 
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1e-5)
     try:
         with ThreadPoolExecutor(2) as pool:
-            assert all(pool.map(is_sound, range(60)))
+            assert set(pool.map(outcome, range(60))) <= {"right", "refused"}
+            assert [pool.submit(outcome, seed).result() for seed in range(4)] == ["right"] * 4
     finally:
         sys.setswitchinterval(interval)
+
+
+@pytest.mark.parametrize("form", [lambda t: t, torch.clone, float])
+@pytest.mark.parametrize(("ahead", "other_ahead"), [(0, 0), (0, 2), (3, 3), (2, 3), (3, 1), (3, 6)])
+def test_two_interleaved_runs_in_one_thread_are_right_or_get_the_advice_to_fork(ahead, other_ahead, form):
+    def steps_of(scheduler, x):
+        scheduler.set_timesteps(6)
+        timesteps = scheduler.timesteps
+        yield x
+        for t in timesteps:
+            yield (x := scheduler.step(x.sin(), form(t), x).prev_sample)
+
+    scheduler, starts = es.ExpScheduler(**SD), (noise(), noise(seed=1))
+    expected = [[*steps_of(scheduler.fork(), x)][-1] for x in starts]
+    runs, states = [steps_of(scheduler, x) for x in starts], [[], []]
+    for index in [0] * (1 + ahead) + [1] * (1 + other_ahead) + [0, 1] * 6:
+        try:
+            states[index] += itertools.islice(runs[index], 1)
+        except RuntimeError as error:
+            assert "fork()" in str(error)  # noqa: PT017
+    finished = [index for index in (0, 1) if len(states[index]) == 7]
+    assert len(finished) == 1
+    assert torch.equal(states[finished[0]][-1], expected[finished[0]])
+
+
+def test_a_different_timestep_for_each_sample_is_refused():
+    scheduler, x = es.ExpScheduler(**SD), noise(3, 4)
+    scheduler.set_timesteps(timesteps=[900, 500, 100])
+    for timesteps in (scheduler.timesteps, torch.tensor([900, 500, 100])):
+        with pytest.raises(ValueError, match="different timestep for each sample"):
+            scheduler.step(x, timesteps, x)
 
 
 def test_a_run_that_another_thread_replaced_cannot_go_on_but_one_may_be_handed_over():

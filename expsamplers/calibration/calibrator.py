@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tqdm.auto import tqdm
 
+from expsamplers.calibration.checks import fit_passes, shared_gain
 from expsamplers.calibration.measuring import PROFILE_CALLS, Measurer
 from expsamplers.calibration.runner import Arguments, Runner
 from expsamplers.calibration.scales import group_by_scale
@@ -31,7 +32,15 @@ class Calibrator:
             CALLS_PER_BUDGET * len(budgets) // len(groups), PROFILE_CALLS + CALLS_PER_BUDGET // 4 * len(budgets)
         )
         self._measurers = [Measurer(runner, group, seed, max(budgets, default=0), bar) for group in groups]
-        profiles = tuple(measurer.profile(allowance, budgets, images) for measurer in self._measurers)
+        measured = [measurer.profile(allowance, budgets, images) for measurer in self._measurers]
+
+        def gain(steps: int, scale: float | None) -> tuple[int, float]:
+            return steps, shared_gain([checks[steps] for _, checks in measured if steps in checks], scale)
+
+        profiles = tuple(
+            replace(profile, gains=tuple(gain(steps, profile.guidance) for steps in checks))
+            for profile, checks in measured
+        )
         shapes = tuple(dict.fromkeys(run.shape[1:] for measurer in self._measurers for run in measurer.references))
         self.batch = self._measurers[0].references[0].shape[0]
         scales = tuple(group.scale for group in groups if group.scale is not None)
@@ -50,9 +59,12 @@ class Calibrator:
     def fit(self, steps: int) -> Calibration:
         """The calibration, now with that budget fitted at each scale."""
         if all(fit.steps != steps for fit in self.calibration.fits):
+            pairs = zip(self._measurers, self.calibration.profiles, strict=True)
+            fitted = [measurer.fit(profile, steps) for measurer, profile in pairs]
+            checks = [check for _, check in fitted]
             fits = (
-                each.fit(profile, steps)
-                for each, profile in zip(self._measurers, self.calibration.profiles, strict=True)
+                fit if fit_passes(check, checks, steps) else replace(fit, timesteps=(), rows=(), levels=())
+                for fit, check in fitted
             )
             self.calibration = replace(self.calibration, fits=(*self.calibration.fits, *fits))
         return self.calibration

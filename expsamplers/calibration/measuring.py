@@ -1,8 +1,10 @@
-"""The order of a calibration's runs at one guidance scale, and the checks that its plans are worth using.
+"""The order of a calibration's runs at one guidance scale.
 
-Every run both fits and checks: it is judged under a plan that was made from the other runs alone.
+Every run both fits and checks: it is judged under a plan that was made from the other runs alone. A fit is then
+confirmed on as many fresh runs, which chose nothing.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,14 +12,15 @@ from functools import partial
 import numpy as np
 from tqdm.auto import tqdm
 
+from expsamplers.calibration.checks import Check
 from expsamplers.calibration.profiling import Observation, make_profile
 from expsamplers.calibration.reference import Trajectory, typical
 from expsamplers.calibration.rows import RowFit
 from expsamplers.calibration.runner import Runner
 from expsamplers.calibration.scales import Group
-from expsamplers.core.grids import logistic
 from expsamplers.core.plan import Plan
 from expsamplers.core.schedules import Array, FlowMatching
+from expsamplers.methods.default import default_for
 from expsamplers.planning.derivation import ASSUMED, Assumptions, derive_levels, derive_plan
 from expsamplers.planning.fits import Fit
 from expsamplers.planning.planner import Solver, choose_plan
@@ -30,24 +33,12 @@ PROFILE_CALLS = 500
 _REFERENCE_STEPS = 32
 _SHORT_STEPS: tuple[int, ...] = (6, 12)
 _FEWER_SHORT_STEPS = (8,)  # where large batches would leave too few runs to check each other
-_GRID_TRIALS = (ASSUMED, ASSUMED._replace(caution=0.0, softness=0.05))  # the safe grid and the bold one
+_GRID_TRIALS = (ASSUMED, ASSUMED._replace(caution=0.0, leap=0.0, softness=0.05))  # the safe grid and the bold one
 _FIT_PASSES = len(_GRID_TRIALS) + 2  # then the better one kept out, and the default
-_LEAST_FIT_GAIN = 1.02  # a fit is less general than the default, so it must win by more than rounding
-_DOUBTFUL_STEPS = (5, 8)  # between these, the doubt about a check grows from none to its standard error
+_PILOTS = 4  # tries at the references' grid
+_FAR = 2.5  # a grid that lies off the model's levels by more than this factor is moved
 
 _default_plan = partial(choose_plan, solver=Solver())
-
-
-def _safe_gain(default: Array, fitted: Array, kept_out: Array, runs: int, steps: int) -> float:
-    """The geometric mean gain on images that were kept out, less up to one standard error for luck.
-
-    It is the many weights of a longer fit that can pass on a few images and lose on others; see bench_checks.py.
-    """
-    default, fitted, kept_out = np.log(np.array([default, fitted, kept_out]) + 1e-30)
-    # Overfitting falls as 1 / runs, and the final rows have one run more than those that were checked.
-    gains = default - kept_out + (kept_out - fitted).mean() / (2 * runs - 1)
-    doubt = np.interp(steps, _DOUBTFUL_STEPS, (0, 1))
-    return float(np.exp(gains.mean() - doubt * gains.std(ddof=1) / np.sqrt(len(gains))))
 
 
 class Measurer:
@@ -61,6 +52,8 @@ class Measurer:
         self._runner, self._seed, self._bar = runner, seed, bar
         self._scale, self._calls = group
         self._reference_steps = max(_REFERENCE_STEPS, 3 * largest)
+        self._data_scale = 1.0
+        self._fresh: list[Trajectory] = []
         self.shifts: set[float] = set()
         self.references: list[Trajectory] = []
 
@@ -81,82 +74,98 @@ class Measurer:
         self._bar.update(steps)
         return trajectory
 
-    def _add_reference(self) -> None:
+    def _located_plan(self, request: Request) -> Plan:
+        """The default's, for data of the scale that the pilot runs found."""
+        grid, method = default_for(request.schedule, request.guidance, request.size, self._data_scale)
+        times = request.dictated_times if request.is_dictated else grid(request.schedule, request.steps)
+        return method.compile(request.schedule, request.levels(times))
+
+    def _pilot(self) -> int:
+        """Make the first reference, again and again until its grid lies where x0 moves. Return the tries."""
+        for tries in range(1, _PILOTS + 1):
+            self.references = [self._run(0, self._reference_steps, self._located_plan)]
+            factor = self.references[0].scale_against_grid()
+            top = self._request.schedule.level(self._request.schedule.t_max)
+            is_stuck = self._request.is_dictated or (factor > 1 and self._data_scale > top.ratio / 10)
+            if is_stuck or tries == _PILOTS or abs(math.log(factor)) < math.log(_FAR):
+                break
+            self._data_scale *= factor
+        return tries
+
+    def _reference(self, run: int) -> Trajectory:
         """All share the first one's levels, although a flow's shift may differ from call to call."""
+        return self._run(run, self._reference_steps, lambda _: self.references[0].plan)
 
-        def plan(request: Request) -> Plan:
-            if self.references:
-                return self.references[0].plan
-            times = request.dictated_times if request.is_dictated else logistic(request.schedule, request.steps)
-            return Solver().method_for(request).compile(request.schedule, request.levels(times))
-
-        self.references.append(self._run(len(self.references), self._reference_steps, plan))
-
-    def profile(self, allowance: int, budgets: Sequence[int], images: int | None) -> Profile:
-        """Measure and check a profile, on as many images as leave the calls in `allowance` for fitting `budgets`."""
-        self._add_reference()
+    def profile(self, allowance: int, budgets: Sequence[int], images: int | None) -> tuple[Profile, dict[int, Check]]:
+        """Measure a profile, and check it at some budgets, on as many images as `allowance` pays for."""
+        spare_calls = (self._pilot() - 1) * self._reference_steps
         batch, short_steps = self.references[0].shape[0], _SHORT_STEPS
+        short_passes = 2 if self._data_scale == 1 else 3
 
         def cost(short_steps: Sequence[int]) -> int:
-            return self._reference_steps + 2 * sum(short_steps) + _FIT_PASSES * sum(budgets)
+            return self._reference_steps + short_passes * sum(short_steps) + _FIT_PASSES * sum(budgets)
 
         if not images and 3 * batch * cost(short_steps) > allowance:
             short_steps = _FEWER_SHORT_STEPS
-        runs = max(2, (images or allowance // cost(short_steps)) // batch)
-        # Many calls are thinned out evenly; the first has run already.
-        self._calls = (
-            [self._calls[run * len(self._calls) // runs] for run in range(runs)]
-            if runs < len(self._calls)
-            else self._calls
-        )
-        self._bar.total = self._bar.n - self._reference_steps + runs * cost(short_steps)
-        while len(self.references) < runs:
-            self._add_reference()
+        runs = max(2, (images or (allowance - batch * spare_calls) // cost(short_steps)) // batch)
+        # Many calls are thinned out evenly, and the fresh runs take those in between.
+        count = len(self._calls)
+        if 2 * runs <= count:
+            self._calls = [self._calls[(2 * run + half) * count // (2 * runs)] for half in (0, 1) for run in range(runs)]
+        confirming = self._reference_steps + 2 * sum(budgets) if budgets else 0
+        self._bar.total = self._bar.n - self._reference_steps + runs * (cost(short_steps) + confirming)
+        self.references += [self._reference(run) for run in range(1, runs)]
 
         short_plans: dict[int, Plan] = {}
 
-        def first_default(request: Request) -> Plan:
-            return short_plans.setdefault(request.steps, _default_plan(request))
+        def probe(request: Request) -> Plan:
+            return short_plans.setdefault(request.steps, self._located_plan(request))
 
         observations = [
-            Observation.of(reference, [self._run(run, steps, first_default) for steps in short_steps])
+            Observation.of(reference, [self._run(run, steps, probe) for steps in short_steps])
             for run, reference in enumerate(self.references)
         ]
         short_angles = np.array([level.angle for plan in short_plans.values() for level in plan.levels[1:-1]])
         profile_of = partial(make_profile, self.references[0].angles, short_angles)
         others = [profile_of(observations[:run] + observations[run + 1 :]) for run in range(runs)]
-        gains = []
+        checks = {}
         for column, steps in enumerate(short_steps):
-            errors = (self._errors(run, steps, partial(derive_plan, others[run])) for run in range(runs))
-            gains.append((steps, typical(each.errors[:, column] for each in observations) / typical(errors)))
-        return replace(profile_of(observations), guidance=self._scale, gains=tuple(gains))
+            derived = [self._errors(run, steps, partial(derive_plan, others[run])) for run in range(runs)]
+            if self._data_scale == 1:  # the probes were the default's runs
+                default = np.concatenate([each.errors[:, column] for each in observations])
+            else:
+                default = self._errors_of(range(runs), steps, _default_plan)
+            checks[steps] = Check(self._scale, default, np.concatenate(derived))
+        return replace(profile_of(observations), guidance=self._scale), checks
 
     def _errors(self, run: int, steps: int, choose: Callable[[Request], Plan], rows: RowSource | None = None) -> Array:
-        return self._run(run, steps, choose, rows).errors(self.references[run])
+        return self._run(run, steps, choose, rows).errors([*self.references, *self._fresh][run])
 
-    def fit(self, profile: Profile, steps: int) -> Fit:
-        """Fit rows in real runs, on the better of two grids that the profile suggests."""
-        runs = range(len(self.references))
-        default = np.concatenate([self._errors(run, steps, _default_plan) for run in runs])
+    def _errors_of(self, runs: range, steps: int, choose: Callable[[Request], Plan]) -> Array:
+        return np.concatenate([self._errors(run, steps, choose) for run in runs])
+
+    def fit(self, profile: Profile, steps: int) -> tuple[Fit, Check]:
+        """Fit rows in real runs, on the better of two grids that the profile suggests, and check them."""
+        count = len(self.references)
+        runs, fresh_runs = range(count), range(count, 2 * count)
+        self._fresh = self._fresh or [self._reference(run) for run in fresh_runs]
+        default = self._errors_of(range(2 * count), steps, _default_plan)
         request = self._request
 
-        def trial(assumed: Assumptions) -> tuple[RowFit, Array]:
+        def trial(assumed: Assumptions) -> tuple[RowFit, float]:
             fit = RowFit(derive_levels(profile, request, assumed))
             blank = fit.plan()
-            rows = (fit.rows_for(run, self.references[run]) for run in runs)
-            return fit, np.concatenate(
-                [self._errors(run, steps, lambda _: blank, each) for run, each in enumerate(rows)]
-            )
+            errors = (self._errors(run, steps, lambda _: blank, fit.rows_for(run, self.references[run])) for run in runs)
+            return fit, typical(errors)
 
-        best, fitted = min(map(trial, _GRID_TRIALS), key=lambda result: typical([result[1]]))
+        best, _ = min(map(trial, _GRID_TRIALS), key=lambda result: result[1])
 
         def without(run: int, _: Request) -> Plan:
             return best.plan(without=run)
 
-        kept_out = np.concatenate([self._errors(run, steps, partial(without, run)) for run in runs])
-        error, default_error = typical([kept_out]), typical([default])
-        if _safe_gain(default, fitted, kept_out, len(runs), steps) < _LEAST_FIT_GAIN:
-            return Fit(steps, (), (), error, default_error, self._scale)
-        times, alphas, sigmas = zip(*best.levels[:-1], strict=True)
-        rows = tuple((row.a, *row.b) for row in best.plan().rows)
-        return Fit(steps, times, rows, error, default_error, self._scale, tuple(zip(alphas, sigmas, strict=True)))
+        plan = best.plan()
+        kept_out = [self._errors(run, steps, partial(without, run)) for run in runs]
+        check = Check(self._scale, default, np.concatenate([*kept_out, self._errors_of(fresh_runs, steps, lambda _: plan)]))
+        times, alphas, sigmas = zip(*plan.levels[:-1], strict=True)
+        rows, levels = tuple((row.a, *row.b) for row in plan.rows), tuple(zip(alphas, sigmas, strict=True))
+        return Fit(steps, times, rows, typical([check.ours]), typical([default]), self._scale, levels), check

@@ -55,6 +55,17 @@ class Trajectory:
         weights = CubicSpline(-self.angles, np.eye(len(self.angles)))(-np.minimum(angles, self.angles[0]))
         return np.tensordot(weights, self.paths, 1)
 
+    def scale_against_grid(self) -> float:
+        """By what factor the grid lies below the levels at which x0 moves, half way through either.
+
+        A step's error grows with its length times x0's move over it, so the roots of those products are shared out.
+        """
+        logs = np.log(np.tan(self.angles[1:-1]))
+        logs = np.array([min(logs[0] + 2, np.log(np.tan(self.angles[0]))), *logs, logs[-1] - 2])
+        moves = np.sqrt(np.mean(np.diff(self.paths[:, 1], axis=0) ** 2, axis=-1, dtype=np.float64)).mean(1)
+        shares = np.append(0, np.sqrt(np.abs(np.diff(logs)) * moves).cumsum())
+        return float(np.exp(np.interp(shares[-1] / 2, shares, logs) - np.median(logs))) if shares[-1] else 1.0
+
     def errors(self, reference: "Trajectory") -> Array:
         """Each sample's RMS distance between the ends of the two runs."""
         return np.sqrt(np.mean((self.paths[-1, 0] - reference.paths[-1, 0]) ** 2, axis=-1, dtype=np.float64)) + 1e-30

@@ -67,9 +67,8 @@ class ModelRunner:
             model = replace(model, **arguments)
         elif arguments:
             model = functools.partial(model, **arguments)
-        plan = trial.choose(
-            Request(self.schedule, trial.steps, guidance=guidance_of(model), time_format=self.time_format)
-        )
+        request = Request(self.schedule, trial.steps, guidance=guidance_of(model), size=self.like[0].numel())
+        plan = trial.choose(replace(request, time_format=self.time_format))
         engine = Engine(plan, self.schedule, self.prediction, self.threshold, trial.observer, trial.rows)
         noise = torch.randn(self.like.shape, generator=torch.Generator().manual_seed(seed)).to(self.like)
         with torch.no_grad():

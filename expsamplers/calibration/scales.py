@@ -8,11 +8,12 @@ import numpy as np
 
 from expsamplers.calibration.runner import Arguments, Runner
 from expsamplers.core.plan import Plan
+from expsamplers.pipelines.families import SCALE_PARAMETERS
 from expsamplers.planning.request import Request
 from expsamplers.runtime.trial import Trial
 
 MAX_SCALES = 4
-_SCALE_KEYS = ("guidance_scale", "true_cfg_scale", "pag_scale", "scale")
+_SCALE_KEYS = (*SCALE_PARAMETERS, "scale")  # the last is a `Guidance`'s
 
 
 class Group(NamedTuple):

@@ -53,6 +53,7 @@ def calibrate(
     from expsamplers import api
     from expsamplers.cli.model_options import ModelOptions, memory_advice
     from expsamplers.core.files import write_new
+    from expsamplers.pipelines.calls import scale_parameter
     from expsamplers.planning.codec import as_bytes
 
     chosen = ModelOptions(**model, inputs={"num_frames": ("--num-frames", num_frames)})
@@ -60,7 +61,7 @@ def calibrate(
     scales: list[Any] = guidance or [None]
     usual = chosen.call(texts[:1], None) if not (guidance or match_steps) else None
     if usual is not None and (chosen.effective_guidance(usual) or 1) > 1:
-        name = "true_cfg_scale" if chosen.default_of("true_cfg_scale") else "guidance_scale"
+        name = scale_parameter(chosen.pipe)
         scales = [round(usual.get(name, chosen.default_of(name)) * factor, 2) for factor in _GUIDANCE_SPREAD]
     # Three rounds at least, as --match-steps keeps the last third of the calls out, and each part needs every scale.
     count = max(len(texts), 3 * len(scales))

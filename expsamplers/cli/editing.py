@@ -7,7 +7,7 @@ from PIL import Image, ImageOps
 
 from expsamplers.cli.loading import quiet
 from expsamplers.cli.model_options import ModelOptions
-from expsamplers.scheduler.borrowing import accepts
+from expsamplers.pipelines.traits import accepts
 
 _MULTIPLE = 16  # every VAE and patch size divides it
 

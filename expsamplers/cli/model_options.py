@@ -14,8 +14,9 @@ import torch
 from expsamplers.cli.loading import apply_loras, load_pipeline
 from expsamplers.cli.options import IMAGE_MODEL, TEXT_MODEL
 from expsamplers.cli.prompts import read_prompts
-from expsamplers.scheduler.borrowing import accepts
-from expsamplers.scheduler.caller import Caller
+from expsamplers.pipelines.calls import read_call
+from expsamplers.pipelines.families import Guides
+from expsamplers.pipelines.traits import accepts, parameters_of, traits_of
 
 
 @contextmanager
@@ -92,22 +93,21 @@ class ModelOptions:
         return self.texts or (built_in if accepts(self.pipe, "prompt") else [None])
 
     def default_of(self, name: str) -> Any:
-        parameter = inspect.signature(self.pipe.__call__).parameters.get(name)
-        return parameter and parameter.default
+        return parameters_of(self.pipe).get(name)
 
     def effective_guidance(self, call: dict[str, Any]) -> float | None:
         """The scale of classifier-free guidance that a call comes to."""
-        defaults = {name: self.default_of(name) for name in ("guidance_scale", "true_cfg_scale")}
-        return Caller(self.pipe, defaults | call).guidance
+        return read_call(self.pipe, call).guidance
 
     def _guidance_inputs(self, guidance: float | None) -> tuple[str, float | None, str | None]:
         """The keyword for the scale, its value, and the negative prompt.
 
-        Where a pipeline has `true_cfg_scale`, that guides, and only with a negative prompt. Its `guidance_scale` is
+        In some families `true_cfg_scale` guides, and only with a negative prompt. Its `guidance_scale` is
         an input of the network, if the network has one.
         """
-        negative, is_embedded = self.negative_prompt, Caller(self.pipe).network_config.get("guidance_embeds")
-        if not accepts(self.pipe, "true_cfg_scale") or (negative is None and (guidance is None or is_embedded)):
+        negative, traits = self.negative_prompt, traits_of(self.pipe)
+        is_plain = negative is None and (guidance is None or traits.embeds_guidance)
+        if traits.family.guides is not Guides.BY_TRUE_SCALE or is_plain:
             return "guidance_scale", guidance, negative
         if guidance is None and self.default_of("true_cfg_scale") <= 1:
             guidance = self.default_of("guidance_scale")

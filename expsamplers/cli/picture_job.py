@@ -18,8 +18,9 @@ from expsamplers.cli.picture_check import PictureCheck
 from expsamplers.core.files import write_atomically
 from expsamplers.evaluation.fingerprint import fingerprint
 from expsamplers.evaluation.pictures import contact_sheet, png_bytes, thumbnail
+from expsamplers.pipelines.calls import read_call
+from expsamplers.pipelines.traits import accepts
 from expsamplers.scheduler.attaching import attach
-from expsamplers.scheduler.borrowing import accepts, strength_of
 
 SHEET_LIMIT = 64
 _USUAL_STEPS = 20
@@ -48,7 +49,7 @@ class PictureJob:
         scheduler = attach(pipe, **self.solver)
         config, calibration = scheduler.config, scheduler.settings.solver.calibration
         self._steps = self.steps or (calibration and calibration.recommended_steps) or _USUAL_STEPS
-        self._calls = max(1, int(self._steps * strength_of(pipe, call)))
+        self._calls = max(1, int(self._steps * read_call(pipe, call).strength))
         edit = [call.get(name) for name in ("image", "mask_image")]
         self._shared_settings = {
             "model_digest": fingerprint(pipe),

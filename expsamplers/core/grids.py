@@ -159,9 +159,14 @@ def checked(grid: Grid) -> Grid:
     return times
 
 
+def as_array(values: Any) -> Array:
+    """A caller's list, array or tensor, which may be on any device."""
+    return np.asarray(values.tolist() if hasattr(values, "tolist") else values, dtype=np.float64)
+
+
 def descending(values: Any, name: str) -> Array:
     """A caller's list, array or tensor of falling numbers, checked."""
-    array = np.asarray(values.tolist() if hasattr(values, "tolist") else values, dtype=np.float64)
+    array = as_array(values)
     if array.ndim != 1 or not 1 <= len(array) <= MAX_STEPS:
         raise ValueError(f"{name} must be a flat list of 1 to {MAX_STEPS:,} numbers, not of shape {array.shape}")
     if not np.isfinite(array).all():

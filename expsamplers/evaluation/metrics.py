@@ -59,9 +59,7 @@ def calls_saved(error: float, calls: int, baseline: Mapping[int, float]) -> Savi
     return Saving(points[-1][0] / calls, ">")
 
 
-def detail_ratio(images: Tensor, reference: Tensor) -> float:
-    """The amplitude above half the Nyquist frequency, relative to the reference's. Blur makes it less than 1."""
+def fine_amplitude(images: Tensor) -> Tensor:
+    """The mean amplitude above half the Nyquist frequency. Blur makes it less than the reference's."""
     rows, columns = (torch.fft.fftfreq(size) for size in images.shape[-2:])
-    is_fine = torch.hypot(rows[:, None], columns) > 0.25
-    ours, theirs = (torch.fft.fft2(batch)[..., is_fine].abs().mean() for batch in (images, reference))
-    return float(ours / theirs)
+    return torch.fft.fft2(images)[..., torch.hypot(rows[:, None], columns) > 0.25].abs().mean()

@@ -11,10 +11,11 @@ from expsamplers.calibration.runner import Arguments
 from expsamplers.evaluation import rivals
 from expsamplers.evaluation.samplers import Sampler, own_sampler, reference_sampler, stock_samplers
 from expsamplers.evaluation.workloads import Workload
+from expsamplers.pipelines.calls import read_call
+from expsamplers.pipelines.traits import accepts, traits_of
 from expsamplers.planning.calibration import Calibration
 from expsamplers.scheduler.attaching import scheduler_for
-from expsamplers.scheduler.borrowing import accepts, run_pipeline, strength_of
-from expsamplers.scheduler.caller import Caller
+from expsamplers.scheduler.borrowing import run_pipeline
 from expsamplers.scheduler.protocol import ExpScheduler
 from expsamplers.scheduler.stock import replaced_scheduler
 
@@ -24,17 +25,17 @@ class PipelineWorkload(Workload):
 
     def __init__(self, pipe: Any, calls: Sequence[Arguments], first_seed: int, cache: Path | None = None) -> None:
         super().__init__(calls, first_seed, cache)
-        Caller(pipe).check_measurable()
+        traits_of(pipe).check_measurable()
         self.pipe, self._ours = pipe, scheduler_for(pipe, method=None)
-        if any(strength_of(pipe, call) < 1 for call in calls):
+        if any(read_call(pipe, call).strength < 1 for call in calls):
             raise ValueError("an edit starts at another level for each number of steps; compare at strength=1")
         config = self._ours.config
         own = replaced_scheduler(config) if isinstance(pipe.scheduler, ExpScheduler) else pipe.scheduler
         if isinstance(pipe.scheduler, ExpScheduler):
             self.calibration = pipe.scheduler.settings.solver.calibration
         self.reference, self.rivals = reference_sampler(config), [own_sampler(own), *stock_samplers(config)]
-        if Caller(pipe).kind.startswith(("CogView4", "GlmImage")):  # their networks learnt the shift; it must stay
-            self.reference = Sampler("reference", {"method": "unipc_3"})
+        if traits_of(pipe).family.keeps_sigmas:  # its network learnt the shift, which must stay
+            self.reference = Sampler("reference", {"method": "unipc_2"})
 
     def check(self, calibration: Calibration) -> None:
         scheduler_for(self.pipe, calibration=calibration)
@@ -53,7 +54,7 @@ class PipelineWorkload(Workload):
         After a single step, PixArt would decode the predicted x0.
         """
         pictures: list[Image] = []
-        scheduler = self._ours.fork()
+        scheduler = ExpScheduler.from_config(self._ours.config, distilled=False)
 
         def overwrite(state: Tensor) -> None:
             if scheduler.step_index == 2:

@@ -48,8 +48,8 @@ def our_samplers(methods: Sequence[str] = (), calibration: Calibration | None = 
 
 
 def reference_sampler(config: Config) -> Sampler:
-    """The sampler that, given enough calls, stands for the exact solution."""
-    options: dict[str, Any] = {"method": "unipc_3", "grid": "logsnr", "denoise_final": True}
+    """The sampler that, given enough calls, stands for the exact solution. Its grid reaches as high as any picture."""
+    options: dict[str, Any] = {"method": "unipc_2", "grid": "logistic", "denoise_final": True}
     if config.get("noise_schedule") == "flow":  # these would raise the lowest level
         options |= {"shift": 1.0, "flow_shift": 1.0, "use_dynamic_shifting": False, "shift_terminal": None}
     return Sampler("reference", options)
@@ -115,7 +115,7 @@ def _flow_samplers(config: Config) -> list[Sampler]:
 
     own = config["flow_shift"] if config.get("use_flow_sigmas") and "flow_shift" in config else config.get("shift", 1.0)
     grids = {" dynamic shift": _PLAIN_GRID} if config.get("use_dynamic_shifting") else {f" shift {own:g}": fixed(own)}
-    grids |= {f" shift {shift}": fixed(shift) for shift in (3, 1)}
+    grids |= {f" shift {shift}": fixed(shift) for shift in (3, 1, 6, 12)}
     euler_grids = grids | {" beta": next(iter(grids.values())) | {"use_beta_sigmas": True}}
     flow = {"use_flow_sigmas": True, "prediction_type": "flow_prediction", "shift_terminal": None}
     return [

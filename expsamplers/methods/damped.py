@@ -1,8 +1,8 @@
 """The default family: Adams methods that give up a little accuracy to stay stable under guidance.
 
 Guidance makes the ODE stiff at high noise, where extrapolation then sets off an oscillation from step
-to step. Two things hold it down. Long steps trust the slope and the corrector less. And the second and
-third differences, which are small for a smooth x0 and large for an oscillating one, get negative weights.
+to step. Two things hold it down. Long steps trust the slope and the corrector less. And the second
+difference, which is small for a smooth x0 and large for an oscillating one, gets a negative weight.
 """
 
 import math
@@ -19,12 +19,6 @@ def _add(weights: Sequence[float], share: float, higher: Sequence[float], lower:
     return [w + share * (high - low) for w, high, low in zip_longest(weights, higher, lower, fillvalue=0.0)]
 
 
-def _reach(length: float, power: float, start: Level, end: Level) -> float:
-    """A term's share: a half on a step of `length` in λ at σ/α = 1. Elsewhere that is divided by (σ/α)^`power`."""
-    h = min(abs(end.log_snr - start.log_snr), 4.0)
-    return _trust(h / length * min(max(end.ratio, 0.05), 30.0) ** power)
-
-
 def _trust(relative_step: float) -> float:
     return 1 / (1 + relative_step**2.5)
 
@@ -39,7 +33,7 @@ class Damping:
         slope_length, slope_power: How long a step the slope is trusted over; see `_reach`.
         corrector_length, corrector_power: The same for the corrector. A length of 0 leaves it out.
         second_low, second_high: The share of the second difference at low noise and at high. Adams–Bashforth has 1.
-        third_low, third_high: The same for the third difference.
+        unit: The size of the data, in which the constants above count σ/α.
     """
 
     offset: float
@@ -51,12 +45,11 @@ class Damping:
     corrector_power: float = 0.0
     second_low: float = 0.0
     second_high: float = 0.0
-    third_low: float = 0.0
-    third_high: float = 0.0
+    unit: float = 1.0
 
     @property
     def nodes(self) -> int:
-        return 4 if self.third_low or self.third_high else 3 if self.second_low or self.second_high else 2
+        return 3 if self.second_low or self.second_high else 2
 
     def __call__(self, form: Form, nodes: Sequence[Level], start: Level, end: Level) -> Sequence[float]:
         is_corrector = nodes[0] != start
@@ -65,26 +58,30 @@ class Damping:
         positions = [self._position(node.ratio) - origin for node in past]
         if end.sigma == 0:
             target = self._position(min(self.lowest, start.ratio)) - origin
-            return self._damp([1.0, target], positions, [_trust(start.ratio / self.last_reach)])
+            return self._damp([1.0, target], positions, [_trust(start.ratio / self.unit / self.last_reach)])
 
         # The data form integrates x0 against α/σ.
         points = [(self._position(1 / ((1 - x) / start.ratio + x / end.ratio)) - origin, w) for x, w in GAUSS_POINTS]
-        moments = [sum(w * u**k for u, w in points) for k in range(4)]
-        high = 1 / (1 + start.ratio**-1.5)
+        moments = [sum(w * u**k for u, w in points) for k in range(3)]
+        high = 1 / (1 + (start.ratio / self.unit) ** -1.5)
         shares = [
-            _reach(self.slope_length, self.slope_power, start, end),
+            self._reach(self.slope_length, self.slope_power, start, end),
             self.second_low + high * (self.second_high - self.second_low),
-            self.third_low + high * (self.third_high - self.third_low),
         ]
         predicted = self._damp(moments, positions, shares)
         if not is_corrector:
             return predicted
         corrected = lagrange_weights([self._position(end.ratio) - origin, *positions[:2]], moments)
-        share = _reach(self.corrector_length, self.corrector_power, start, end)
+        share = self._reach(self.corrector_length, self.corrector_power, start, end)
         return _add([0.0, *predicted], share, corrected, [0.0, *predicted])
 
     def _position(self, ratio: float) -> float:
-        return math.log(ratio + self.offset)
+        return math.log(ratio / self.unit + self.offset)
+
+    def _reach(self, length: float, power: float, start: Level, end: Level) -> float:
+        """A term's share: a half on a step of `length` in λ at σ/α = 1. Elsewhere that is divided by (σ/α)^`power`."""
+        h = min(abs(end.log_snr - start.log_snr), 4.0)
+        return _trust(h / length * min(max(end.ratio / self.unit, 0.05), 30.0) ** power)
 
     @staticmethod
     def _damp(moments: list[float], positions: list[float], shares: Sequence[float]) -> list[float]:
@@ -99,7 +96,7 @@ class Damping:
 class DampedAdams(Multistep):
     """A multistep method on x0 whose mean over a step weighs each difference ∇ᵏ by a share θ_k:
 
-        m̄ = m_n + θ₁·∇¹ + θ₂·∇² + θ₃·∇³,    θ₁ = 1 / (1 + (h/h₁)^2.5)
+        m̄ = m_n + θ₁·∇¹ + θ₂·∇²,    θ₁ = 1 / (1 + (h/h₁)^2.5)
 
     Adams–Bashforth has every θ = 1. The last step, to σ = 0, extrapolates too.
     """

@@ -1,10 +1,11 @@
 """`Calibration`: what was measured on one model, and which plan that gives a request."""
 
+import copy
 import math
 import os
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -15,13 +16,12 @@ from expsamplers.core.schedules import FlowMatching, Schedule
 from expsamplers.planning import codec
 from expsamplers.planning.architecture import Architecture
 from expsamplers.planning.derivation import derive_plan
-from expsamplers.planning.fits import Fit, Match, ScheduleRecord
+from expsamplers.planning.fits import Coverage, Fit, Match, ScheduleRecord
 from expsamplers.planning.profile import Profile
 from expsamplers.planning.request import Request
 
 LEAST_GAIN = 1.05  # a derived plan was checked on few images and at other counts, so it must win clearly
 _SCALE_TOLERANCE = 1.1
-_VERSION_1_SCALE_TOLERANCE = 1.5  # those plans were fitted over a spread of scales
 # How far the values per sample may differ. scripts/bench_requests.py shows that a larger canvas does no harm, but
 # that a flow whose shift grows with its resolution has another profile there.
 _SIZE_TOLERANCE, _SHIFTED_SIZE_TOLERANCE, _SHIFT_TOLERANCE = 4.5, 1.5, 1.25
@@ -40,11 +40,12 @@ class Calibration:
         latent_shape: The shape of one sample in the first run.
         guidance: The guidance scales that were measured, where they are known.
         fits: A `Fit` for each named budget at each of those scales.
-        profiles: One for each scale, from which plans for all other requests are derived. Version 1 files have none.
+        profiles: One for each scale, from which plans for all other requests are derived.
         latent_shapes: The shape of one sample in any run.
         shifts: For a flow, the shift of any run.
         architecture: The network's class and sizes, if it was a pipeline's.
         match: The answer to `match_steps`, if that was asked.
+        coverage: What it serves, where that does not follow from what it measured.
     """
 
     schedule: ScheduleRecord
@@ -56,6 +57,8 @@ class Calibration:
     architecture: Architecture | None = None
     match: Match | None = None
     shifts: tuple[float, ...] = ()
+    coverage: Coverage | None = None
+    _stored: codec.Stored | None = field(default=None, init=False, compare=False)  # what it was loaded from
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "latent_shapes", self.latent_shapes or (self.latent_shape,))
@@ -82,28 +85,32 @@ class Calibration:
         if self.architecture and architecture and (difference := self.architecture.difference(architecture)):
             raise ValueError(f"this calibration is for another architecture: {difference}")
 
-    def covers_shape(self, shape: tuple[int, ...], schedule: Schedule) -> bool:
-        """Whether samples of this shape are near enough in size to the measured ones."""
-        if not self.profiles and shape not in self.latent_shapes:
-            warnings.warn(
-                f"the calibration was fitted on latents of shape {self.latent_shape}, not {shape}; "
-                "check it at this size with `expsamplers compare`",
-                stacklevel=2,
-            )
-        if not self.profiles:
-            return True
-        sizes = [math.prod(each) for each in self.latent_shapes if len(each) == len(shape)]
+    @property
+    def serves_any_budget(self) -> bool:
+        """Whether it has a profile, and so needs no other method for the budgets that were not fitted."""
+        return bool(self.profiles)
+
+    def covers_size(self, size: int, schedule: Schedule) -> bool:
+        """Whether samples of this many values are near enough to the measured ones, however they are packed."""
+        sizes = [math.prod(shape) for shape in self.latent_shapes]
         is_shifted = isinstance(schedule, FlowMatching) and not _is_near(schedule.shift, self.shifts, _SHIFT_TOLERANCE)
-        return _is_near(math.prod(shape), sizes, _SHIFTED_SIZE_TOLERANCE if is_shifted else _SIZE_TOLERANCE)
+        if _is_near(size, sizes, _SHIFTED_SIZE_TOLERANCE if is_shifted else _SIZE_TOLERANCE):
+            return True
+        if not (self.coverage and self.coverage.is_any_size):
+            return False
+        fitted = f"the calibration was fitted on latents of shape {self.latent_shape}, and this has {size:,} values"
+        warnings.warn(f"{fitted}; check it at this size with `expsamplers compare`", stacklevel=2)
+        return True
 
     def covers_guidance(self, scale: float | None) -> bool:
         """An unknown scale is taken to be the measured one, if there is just one."""
-        if not self.guidance:
-            return not self.profiles or scale in (None, 1, math.inf)
         if scale is None:
             return len(self.profiles) <= 1
-        tolerance = _SCALE_TOLERANCE if self.profiles else _VERSION_1_SCALE_TOLERANCE
-        return _is_near(max(1, scale), [max(1, each) for each in self.guidance], tolerance)
+        if self.coverage:
+            return self.coverage.lowest_scale <= max(1, scale) <= self.coverage.highest_scale
+        if not self.guidance:
+            return scale in (1, math.inf)
+        return _is_near(max(1, scale), [max(1, each) for each in self.guidance], _SCALE_TOLERANCE)
 
     def plan_for(self, request: Request) -> Plan | str:
         """A plan that is known to beat the default sampler, or the reason why there is none."""
@@ -112,16 +119,15 @@ class Calibration:
             if scale is None:
                 return "the calibration holds several guidance scales, and this run's is unknown: pass guidance="
             return f"guidance {scale:g} is outside what the calibration measured"
-        if request.shape and not self.covers_shape(request.shape, request.schedule):
-            return f"samples of shape {request.shape} are far from the size that the calibration measured"
+        if request.size and not self.covers_size(request.size, request.schedule):
+            return f"samples of {request.size:,} values are far from the size that the calibration measured"
         is_own_schedule = self.schedule.matches(ScheduleRecord.of(request.schedule))
         for fit in self.fits:
             is_near = scale is None or fit.guidance is None or _is_near(max(1, scale), [fit.guidance], _SCALE_TOLERANCE)
             if is_near and (plan := fit.plan_for(request, is_own_schedule)):
-                return replace(
-                    plan, reason=f"the fitted plan, with {fit.gain:.2f}× less error than the default when checked"
-                )
-        if not self.profiles:
+                checked = f"When it was checked, the default had {fit.gain:.2f} times its error"
+                return replace(plan, reason=f"the fitted plan. {checked}")
+        if not self.serves_any_budget:
             return "the calibration has no fitted plan for this request, and no profile"
         profile = self._profile_at(scale)
         if objection := profile.objection(request):
@@ -129,9 +135,8 @@ class Calibration:
         if (gain := profile.gain_at(request.steps)) < LEAST_GAIN:
             return "plans derived from the calibration did not beat that when checked"
         plan = derive_plan(profile, request)
-        return replace(
-            plan, reason=f"a plan derived from the profile; its like had {gain:.2f}× less error than the default"
-        )
+        checked = f"When such plans were checked, the default had {gain:.2f} times their error"
+        return replace(plan, reason=f"a plan derived from the profile. {checked}")
 
     def _profile_at(self, scale: float | None) -> Profile:
         position = float(np.interp(scale, self.guidance, range(len(self.guidance)))) if scale and self.guidance else 0
@@ -159,19 +164,20 @@ class Calibration:
                 else f"dropped for no clear gain, at {fit.error:.3g} for the default's {fit.default_error:.3g}"
             )
             lines.append(line(fit.guidance, f"fitted for {fit.steps} calls: {outcome}"))
-        lines.append(
-            "Each × is the default sampler's error over ours, on runs that were kept out. It runs in all other cases."
-        )
+        lines.append("1.50× means that the default sampler had 1.5 times the error, on runs that were kept out.")
+        lines.append("A request that none of these plans serves gets the default sampler.")
         return "\n".join(lines + [str(self.match)] * bool(self.match))
 
     def to_dict(self) -> dict[str, Any]:
         """The file's content, as plain JSON values."""
-        return codec.encode(self)
+        return copy.deepcopy(dict(self._stored)) if self._stored else codec.encode(vars(self))
 
     @classmethod
     def from_dict(cls, stored: codec.Stored) -> "Calibration":
         """The inverse of `to_dict`. Content that was changed since is refused."""
-        return cls(**codec.decode(stored))
+        calibration = cls(**codec.decode(stored))
+        object.__setattr__(calibration, "_stored", copy.deepcopy(stored))
+        return calibration
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the JSON file, atomically."""

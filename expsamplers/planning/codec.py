@@ -6,22 +6,20 @@ Each version's keys are spelt out here, apart from the dataclasses, so that a ne
 import base64
 import hashlib
 import json
+import math
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from expsamplers.core.files import write_atomically
 from expsamplers.core.grids import check_steps
 from expsamplers.planning.architecture import Architecture
-from expsamplers.planning.fits import Fit, Match, ScheduleRecord
+from expsamplers.planning.fits import Coverage, Fit, Match, ScheduleRecord
 from expsamplers.planning.profile import Profile, Response
-
-if TYPE_CHECKING:
-    from expsamplers.planning.calibration import Calibration
 
 FORMAT = "expsamplers-calibration"
 VERSIONS = (1, 2)
@@ -31,33 +29,24 @@ FILE_NAME = "calibration.json"  # in a folder or a Hub repository
 Stored = Mapping[str, Any]
 
 _SCHEDULE_KEYS = ("times", "alphas", "sigmas", "flow")
-_FIT_KEYS = {
-    1: ("steps", "timesteps", "rows", "error", "default_error"),
-    2: ("steps", "timesteps", "rows", "error", "default_error", "guidance", "levels"),
-}
+_VERSION_1_KEYS = {"schedule", "latent_shape", "guidance", "fits"}
+_FIT_KEYS = ("steps", "timesteps", "rows", "error", "default_error", "guidance", "levels")
 _MATCH_KEYS = ("steps", "error", "baseline", "baseline_calls", "baseline_error", "seconds", "baseline_seconds")
 
 
-def encode(calibration: "Calibration") -> dict[str, Any]:
-    """The file's content, as plain JSON values. What was read from version 1 stays in version 1."""
-    version = 2 if calibration.profiles else 1
-    content: dict[str, Any] = {
-        "schedule": _pick(calibration.schedule, _SCHEDULE_KEYS),
-        "latent_shape": calibration.latent_shape,
-        "guidance": calibration.guidance,
-        "fits": [_pick(fit, _FIT_KEYS[version]) for fit in calibration.fits],
+def encode(fields: Stored) -> dict[str, Any]:
+    """The file's content, as plain JSON values, from the fields of a `Calibration`."""
+    architecture = fields["architecture"]
+    content = {
+        "schedule": _pick(fields["schedule"], _SCHEDULE_KEYS),
+        **{key: fields[key] for key in ("latent_shape", "guidance", "latent_shapes", "shifts")},
+        "fits": [_pick(fit, _FIT_KEYS) for fit in fields["fits"]],
+        "architecture": architecture and {"network": architecture.network, "sizes": dict(architecture.sizes)},
+        "match": fields["match"] and _pick(fields["match"], _MATCH_KEYS),
+        "profiles": [_encode_profile(profile) for profile in fields["profiles"]],
     }
-    if version == 2:
-        architecture = calibration.architecture
-        content |= {
-            "latent_shapes": calibration.latent_shapes,
-            "shifts": calibration.shifts,
-            "architecture": architecture and {"network": architecture.network, "sizes": dict(architecture.sizes)},
-            "match": calibration.match and _pick(calibration.match, _MATCH_KEYS),
-            "profiles": [_encode_profile(profile) for profile in calibration.profiles],
-        }
     content = json.loads(json.dumps(content, allow_nan=False))
-    return {"format": FORMAT, "version": version, "sha256": _digest(content), **content}
+    return {"format": FORMAT, "version": VERSIONS[-1], "sha256": _digest(content), **content}
 
 
 def _encode_profile(profile: Profile) -> dict[str, Any]:
@@ -86,31 +75,44 @@ def decode(stored: Stored) -> dict[str, Any]:
     content = {key: value for key, value in stored.items() if key not in ("format", "version", "sha256")}
     if stored.get("sha256") != _digest(content):
         raise ValueError("this calibration was edited or damaged: its checksum does not match")
+    if (version == 1) != (content.keys() == _VERSION_1_KEYS):  # the checksum does not cover the version
+        raise ValueError(f"this calibration was edited or damaged: it does not have the keys of version {version}")
     try:
-        return _fields(content, int(version))
+        if version == 1:
+            return _from_version_1(content)
+        if len(content["profiles"]) != (len(content["guidance"]) or 1):
+            raise ValueError("it needs one profile for each guidance scale")
+        return _fields(content)
     except (TypeError, KeyError, ValueError, OverflowError, AttributeError) as error:
         raise ValueError(f"this calibration is malformed: {error}") from error
 
 
-def _fields(content: Stored, version: int) -> dict[str, Any]:
-    fields: dict[str, Any] = {
+def _fields(content: Stored) -> dict[str, Any]:
+    named = content["architecture"]
+    return {
         "schedule": ScheduleRecord(*_values(content["schedule"], _SCHEDULE_KEYS)),
         "latent_shape": tuple(map(int, content["latent_shape"])),
         "guidance": tuple(map(float, content["guidance"])),
-        "fits": tuple(Fit(*_values(fit, _FIT_KEYS[version])) for fit in content["fits"]),
-    }
-    if version == 1:
-        return fields
-    if len(content["profiles"]) != (len(fields["guidance"]) or 1):
-        raise ValueError("it needs one profile for each guidance scale")
-    named = content["architecture"]
-    return fields | {
+        "fits": tuple(Fit(*_values(fit, _FIT_KEYS)) for fit in content["fits"]),
         "profiles": tuple(map(_decode_profile, content["profiles"])),
         "latent_shapes": tuple(tuple(map(int, shape)) for shape in content["latent_shapes"]),
         "shifts": tuple(map(float, content["shifts"])),
         "architecture": named and Architecture(named["network"], tuple(sorted(named["sizes"].items()))),
         "match": content["match"] and Match(*_values(content["match"], _MATCH_KEYS)),
     }
+
+
+def _from_version_1(content: Stored) -> dict[str, Any]:
+    """Version 1 has fitted plans alone. Each was fitted over all the scales, and serves any size of latent."""
+    fits = [{**fit, "guidance": None, "levels": []} for fit in content["fits"]]
+    absent = {"profiles": [], "latent_shapes": [], "shifts": [], "architecture": None, "match": None}
+    fields = _fields({**content, **absent, "fits": fits})
+    scales = [max(1.0, scale) for scale in fields["guidance"]]
+    low, high = (min(scales) / 1.5, max(scales) * 1.5) if scales else (1.0, math.inf)
+    # It holds the scale as it was typed. For FLUX and HunyuanVideo that is an input of the network, and the true one 1.
+    if fields["schedule"].flow and len(fields["latent_shape"]) != 3:
+        low = 1.0
+    return fields | {"coverage": Coverage(low, high, is_any_size=True)}
 
 
 def as_bytes(stored: Stored) -> bytes:

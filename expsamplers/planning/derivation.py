@@ -7,6 +7,7 @@ also undoes what it can of the earlier rows' error.
 
 import itertools
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +15,16 @@ import numpy as np
 from expsamplers.core import grids
 from expsamplers.core.plan import Plan, Row
 from expsamplers.core.schedules import DATA, Array, Level
-from expsamplers.methods.default import HIGH_TOP, tuning_for
+from expsamplers.methods.default import HIGH_TOP, LARGE_LATENT, SMALL_LATENT, Default, default_for
 from expsamplers.planning.profile import Profile
 from expsamplers.planning.request import Request
 
 HISTORY = 10  # predictions that a row may weigh; older ones add nothing measurable
+_SEARCHED_STEPS = 8
 _RIDGE = 1e-6  # as if each operand had float16's rounding, so that no row leans on digits beyond it
-# Candidates move the default grid's log(σ/α) at its second, middle and last calls by these.
+# The search begins with the default's grids for data of these scales and sizes.
+_SCALES, _SIZES = np.exp(np.arange(-5, 5.1, 0.5)).tolist(), (SMALL_LATENT, 4 * SMALL_LATENT, LARGE_LATENT)
+# Candidates then move that grid's log(σ/α) at its second, middle and last calls by these.
 _MOVES = np.array(
     list(itertools.product((-0.8, -0.4, 0, 0.4, 0.8), (-0.6, -0.2, 0.2, 0.6, 1.0), (-0.4, 0.2, 0.8, 1.4)))
 )
@@ -33,6 +37,7 @@ class Assumptions(NamedTuple):
         spread: k differs between directions. Each entry is one of them: k = along + entry·across.
         novelty: The length of the new vector, in units of across·|δ|.
         caution: What a grid's log error is charged for its mean squared distance from the default, in log(σ/α).
+        leap: The most that this charge can be, for the grid with which the search begins.
         softness: Grids within about this of the least log error are averaged.
         hedge: At guidance w, the rows move this times 1 − 1/w of the way to the default method's on the same grid.
             A profile describes the typical image, and guidance makes some far stiffer.
@@ -41,6 +46,7 @@ class Assumptions(NamedTuple):
     spread: tuple[float, ...] = (-2.0, 0.0, 0.0, 1.0)
     novelty: float = 0.4
     caution: float = 0.3
+    leap: float = 0.3
     softness: float = 0.1
     hedge: float = 0.6
 
@@ -80,46 +86,76 @@ def _simulate(profile: Profile, angles: Array, assumed: Assumptions) -> tuple[Ar
     return np.linalg.norm(x - states[:, -1], axis=-1).mean(1), rows
 
 
+def _log_errors(profile: Profile, request: Request, logs: Array, ends: list[Level], assumed: Assumptions) -> Array:
+    """For each candidate's log(σ/α) at all calls but the first: its simulated log error, or ∞ if it is no grid."""
+    first, last = (np.full((len(logs), 1), level.angle) for level in ends)
+    angles = np.hstack([first, np.arctan(np.exp(logs)), last])
+    lowest = request.schedule.level(request.schedule.t_min).angle * (1 - 1e-9)
+    is_valid = (np.diff(angles) < 0).all(1) & (angles[:, -2] >= lowest)
+    is_valid[0] = True
+    errors = np.full(len(logs), np.inf)
+    errors[is_valid] = np.log(_simulate(profile, angles[is_valid], assumed)[0] + 1e-30)
+    return errors
+
+
+def _levels_of(default: Default, request: Request) -> list[Level]:
+    schedule = request.schedule
+    times = grids.between(default.grid, schedule, request.steps, request.first, request.last)
+    return schedule.levels(times) + ([schedule.clean] if request.last is None else [])
+
+
+def _inner_logs(levels: list[Level]) -> Array:
+    return -np.array([level.log_snr for level in levels[1:-1]])
+
+
+@lru_cache(maxsize=32)
+def _best_default(profile: Profile, request: Request, assumed: Assumptions) -> Default:
+    """The default as it would be for the scale and size that this model behaves like, wherever those are."""
+    whole = Request(request.schedule, _SEARCHED_STEPS)
+    others = itertools.product(_SIZES, _SCALES)
+    candidates = [request.default, *(default_for(request.schedule, request.guidance, *each) for each in others)]
+    levels = [_levels_of(candidate, whole) for candidate in candidates]
+    logs = np.array([_inner_logs(each) for each in levels])
+    charges = np.minimum(assumed.caution * ((logs - logs[0]) ** 2).mean(1), assumed.leap)
+    ends = [request.schedule.level(request.schedule.t_max), request.schedule.clean]
+    return candidates[np.argmin(_log_errors(profile, whole, logs, ends, assumed) + charges)]
+
+
+def located_default(profile: Profile, request: Request, assumed: Assumptions = ASSUMED) -> Default:
+    """One answer serves every request of a size and a guidance scale."""
+    kind = Request(request.schedule, 1, guidance=request.guidance or profile.guidance, size=request.size)
+    return _best_default(profile, kind, assumed)
+
+
 def derive_levels(profile: Profile, request: Request, assumed: Assumptions = ASSUMED) -> list[Level]:
-    """The caller's levels, or else a grid near the default on which the simulated error is least."""
+    """The caller's levels, or else a grid near `located_default`'s on which the simulated error is least."""
     schedule, steps = request.schedule, request.steps
     if request.is_dictated:
         return request.levels(request.dictated_times, rounded=False)
-    times = grids.between(tuning_for(schedule).grid, schedule, steps, request.first, request.last)
-    levels = schedule.levels(times) + [schedule.clean] * (request.last is None)
+    levels = _levels_of(located_default(profile, request, assumed), request)
+    times = np.array([level.t for level in levels if level.sigma])
     if steps > 1:
-        logs = -np.array([level.log_snr for level in levels[1:steps]])
         position = np.linspace(0, 1, steps - 1) if steps > 2 else np.ones(1)
         shapes = np.array([np.interp(position, (0, 0.5, 1), knot) for knot in np.eye(3)])
-        moves = np.vstack([np.zeros(3), _MOVES]) @ shapes
-        angles = np.tile([level.angle for level in levels], (len(moves), 1))
-        angles[:, 1:steps] = np.arctan(np.exp(logs + moves))
-        lowest = schedule.level(schedule.t_min).angle
-        is_valid = (np.diff(angles) < 0).all(1) & (angles[:, steps - 1] >= lowest)
-        is_valid[0] = True
-        moves = moves[is_valid]
-        cost = np.log(_simulate(profile, angles[is_valid], assumed)[0] + 1e-30) + assumed.caution * (moves**2).mean(1)
-        times[1:steps] = schedule.time(
-            np.exp(logs + np.average(moves, 0, np.exp((cost.min() - cost) / assumed.softness)))
-        )
+        logs, moves = _inner_logs(levels), np.vstack([np.zeros(3), _MOVES]) @ shapes
+        cost = _log_errors(profile, request, logs + moves, [levels[0], levels[-1]], assumed)
+        cost += assumed.caution * (moves**2).mean(1)
+        move = np.average(moves, 0, np.exp((cost.min() - cost) / assumed.softness))
+        times[1:steps] = schedule.time(np.exp(logs + move))
     return request.levels(times)
 
 
 def derive_plan(profile: Profile, request: Request, assumed: Assumptions = ASSUMED) -> Plan:
     """The rows that do best in the simulation, on the levels of `derive_levels`."""
-    schedule, levels = request.schedule, derive_levels(profile, request, assumed)
+    levels = derive_levels(profile, request, assumed)
     _, unit_rows = _simulate(profile, np.array([[level.angle for level in levels]]), assumed)
     derived = from_unit_rows(levels, [row[0].tolist() for row in unit_rows])
-    scale = max(1.0, request.guidance or profile.guidance or 1.0)
-    default, share = (
-        tuning_for(schedule).method(schedule, scale).compile(schedule, levels),
-        assumed.hedge * (1 - 1 / scale),
-    )
+    default = located_default(profile, request, assumed).method.compile(request.schedule, levels)
+    share = assumed.hedge * (1 - 1 / max(1.0, request.guidance or profile.guidance or 1.0))
 
     def hedged(ours: Row, safe: Row) -> Row:
-        a, *b = (
-            x + share * (y - x) for x, y in itertools.zip_longest((ours.a, *ours.b), (safe.a, *safe.b), fillvalue=0.0)
-        )
+        pairs = itertools.zip_longest((ours.a, *ours.b), (safe.a, *safe.b), fillvalue=0.0)
+        a, *b = (x + share * (y - x) for x, y in pairs)
         return Row(DATA, a, tuple(b))
 
     return Plan(derived.levels, tuple(map(hedged, derived.rows, default.rows)))

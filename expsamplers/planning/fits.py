@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from itertools import chain
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 
@@ -49,6 +50,14 @@ class ScheduleRecord:
         )
 
 
+class Coverage(NamedTuple):
+    """The guidance scales that a calibration serves, and whether it serves sizes far from those that it measured."""
+
+    lowest_scale: float
+    highest_scale: float
+    is_any_size: bool = False
+
+
 @dataclass(frozen=True)
 class Fit:
     """The outcome for one number of model calls, at one guidance scale.
@@ -58,8 +67,8 @@ class Fit:
         rows: For each call, the weight of the state, then of each x0 prediction, newest first.
         error: The typical RMS distance to the reference, on runs that were not fitted.
         default_error: The same for the default sampler.
-        guidance: The scale, if it is known. Version 1 files do not tell.
-        levels: α and σ at each call, by which the plan serves other schedules. Version 1 files have none.
+        guidance: The scale, if the plan is for one alone.
+        levels: α and σ at each call, if known, by which the plan serves other schedules.
     """
 
     steps: int
@@ -100,9 +109,7 @@ class Fit:
                 return None
             times = request.dictated_times
         if request.time_format == "int64" and (times % 1).any():
-            if self.levels:
-                return None
-            raise ValueError("this calibration has fractional timesteps; calibrate again with integer_timesteps=True")
+            return None
         levels = (*schedule.levels(times), schedule.clean)
         if is_own_schedule:
             return Plan(levels, tuple(Row(DATA, row[0], row[1:]) for row in self.rows))

@@ -7,14 +7,13 @@ import numpy as np
 
 from expsamplers.core import grids
 from expsamplers.core.plan import Plan
-from expsamplers.core.schedules import NOISE, Array
+from expsamplers.core.schedules import NOISE, Array, Level
 from expsamplers.methods import METHODS, Method
 from expsamplers.methods.churn import Churn
-from expsamplers.methods.default import EDITIONS, LATEST_TUNING, tuning_for
 from expsamplers.methods.updates import ddim_eta
 from expsamplers.planning.calibration import Calibration
 from expsamplers.planning.names import TUNED_GRID, resolve_names
-from expsamplers.planning.request import Request
+from expsamplers.planning.request import Handover, Request
 
 
 @dataclass(frozen=True)
@@ -23,14 +22,12 @@ class Solver:
 
     Attributes:
         eta: The share of fresh noise in `ddim`.
-        tuning: The edition of the default's constants.
     """
 
     method: str | Method | None = None
     grid: str | grids.Grid | None = None
     calibration: Calibration | None = None
     eta: float = 0.0
-    tuning: int = LATEST_TUNING
     churn: Churn | None = None
 
     def __post_init__(self) -> None:
@@ -41,10 +38,8 @@ class Solver:
             raise ValueError(f"method {self.method!r} names a grid, so it cannot take a grid function too")
         object.__setattr__(self, "method", method or self.method)
         object.__setattr__(self, "grid", grid or self.grid)
-        if self.calibration and self.calibration.profiles and (self.method or self.grid or self.churn):
+        if self.calibration and self.calibration.serves_any_budget and (self.method or self.grid or self.churn):
             raise ValueError("a calibration chooses its own method and grid; give the calibration or those, not both")
-        if str(self.tuning) not in EDITIONS:
-            raise ValueError(f"tuning must be one of {', '.join(EDITIONS)}, not {self.tuning!r}")
         if not 0 <= self.eta <= 1:
             raise ValueError(f"eta must be from 0 to 1, not {self.eta}")
 
@@ -57,13 +52,13 @@ class Solver:
         return METHODS[self.method] if isinstance(self.method, str) else self.method
 
     def method_for(self, request: Request) -> Method:
-        method = self._named or tuning_for(request.schedule, self.tuning).method(request.schedule, request.guidance)
+        method = self._named or request.default.method
         return replace(method, kept=partial(ddim_eta, self.eta)) if self.eta else method
 
     def times_for(self, request: Request) -> Array:
         """The grid's times for the calls, followed by the end's unless that is σ = 0."""
         if self.grid in (None, TUNED_GRID):
-            grid: grids.Grid = tuning_for(request.schedule, self.tuning).grid
+            grid: grids.Grid = request.default.grid
         else:
             grid = grids.checked(self.grid) if callable(self.grid) else grids.GRIDS[str(self.grid)]
         return grids.between(grid, request.schedule, request.steps, request.first, request.last)
@@ -90,18 +85,31 @@ def _choose_plan(request: Request, solver: Solver) -> Plan:
     verdict = solver.calibration.plan_for(request) if solver.calibration else None
     if isinstance(verdict, Plan):
         return verdict
-    if request.times is None or (request.times_are_default and solver.grid):
-        times, where = method.place(schedule, solver.times_for(request)), solver.grid_name
+    if request.is_dictated:
+        levels, where = request.levels(request.dictated_times, rounded=False), "the given levels"
     else:
-        times, where = request.dictated_times, "the caller's levels"
-    levels = request.levels(times, rounded=False)
+        # A large latent's grid lies so close to the top that the network's rounding of t would be a large error.
+        times = method.place(schedule, solver.times_for(request))
+        levels, where = request.levels(times, rounded=solver.grid in (None, TUNED_GRID)), solver.grid_name
     if solver.churn:
         plan = solver.churn.compile(
             method, schedule, levels, lambda ratio: request.levels(schedule.time(np.array([ratio])))[0]
         )
+    elif request.handover and not solver.method:
+        plan = _handed_over(request, request.handover, levels)
     else:
         plan = method.compile(schedule, levels)
     return replace(plan, reason=f"{solver.method_name} on {where}" + (f", as {verdict}" if verdict else ""))
+
+
+def _handed_over(request: Request, handover: Handover, levels: list[Level]) -> Plan:
+    """The default method, begun afresh with the second network: no slope through the two networks' outputs is true."""
+    schedule = request.schedule
+    switch = sum(level.t >= handover.share * schedule.t_max for level in levels[:-1])
+    second = request if handover.guidance is None else replace(request, guidance=handover.guidance)
+    parts = ((request, levels[: switch + 1]), (second, levels[switch:]))
+    plans = [each.default.method.compile(schedule, part) for each, part in parts if len(part) > 1]
+    return Plan(tuple(levels), tuple(row for plan in plans for row in plan.rows))
 
 
 _remembered_plan = lru_cache(maxsize=32)(_choose_plan)  # a pipeline makes the same request for every image

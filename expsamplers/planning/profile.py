@@ -81,7 +81,8 @@ class Profile:
         """Why the profile cannot speak for the request, if it cannot."""
         schedule = request.schedule
         first = request.times[0] if request.times else request.first
-        if first is not None and schedule.level(first).ratio > max(1.05 * math.tan(self.angles[0]), HIGH_TOP):
+        highest = math.atan(max(1.05 * math.tan(self.angles[0]), HIGH_TOP))  # as an angle, since σ/α may be infinite
+        if first is not None and schedule.level(first).angle > highest + 1e-9:
             return "the run starts above the levels that the calibration measured"
         if request.times and len(set(request.times)) < len(request.times):
             return "the levels repeat"

@@ -4,16 +4,28 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
+from typing import NamedTuple
 
 import numpy as np
 
 from expsamplers.core import grids
 from expsamplers.core.schedules import Array, Level, Schedule
+from expsamplers.methods.default import Default, default_for
+
+_UNEVEN = 3.0  # times a neighbouring step, in λ; Align Your Steps reaches 2.1
+_BFLOAT16_STEPS = 200  # more calls would crowd each other off the values that bfloat16 holds
 
 
 def check_guidance(scale: object) -> None:
     if scale is not None and not (isinstance(scale, Real) and math.isfinite(scale)):
         raise ValueError(f"guidance must be a finite number, not {scale!r}")
+
+
+class Handover(NamedTuple):
+    """Below this `share` of the highest timestep, another network runs, at its own `guidance` scale if it has one."""
+
+    share: float
+    guidance: float | None
 
 
 @dataclass(frozen=True)
@@ -25,9 +37,9 @@ class Request:
         first: The level of the first call. None is the top of the grid.
         last: The level of the result. None is σ = 0.
         times: The level of every call, if the caller dictates them.
-        times_are_default: Whether `times` is only a pipeline's habit, which a grid or a calibration may replace.
         guidance: The scale of classifier-free guidance, where 1 is none. None if unknown; infinite if it varies.
-        shape: The shape of one sample, if it is known.
+        handover: Where a second network takes over from the first.
+        size: The number of values in one sample, if it is known.
         time_format: What the model's times are rounded to; see `grids.snap`.
     """
 
@@ -36,9 +48,9 @@ class Request:
     first: float | None = None
     last: float | None = None
     times: tuple[float, ...] | None = None
-    times_are_default: bool = False
     guidance: float | None = None
-    shape: tuple[int, ...] | None = None
+    handover: Handover | None = None
+    size: int | None = None
     time_format: str = "float32"
 
     @classmethod
@@ -83,16 +95,33 @@ class Request:
             last = min(schedule.t_lowest, float(times[-1]))
         return cls(schedule, len(times), last=last, times=tuple(times.tolist()))
 
+    def at(self, times: Array) -> "Request":
+        """The same request, dictated to call the model at `times`."""
+        return replace(self, steps=len(times), first=None, times=tuple(times.tolist()))
+
     def on(self, levels: Sequence[Level]) -> "Request":
         """The same request, dictated to call the model at each of `levels` but the last, and to end there."""
         times = tuple(level.t for level in levels[:-1])
         last = levels[-1].t if levels[-1].sigma else None
-        return replace(self, steps=len(times), first=None, last=last, times=times, times_are_default=False)
+        return replace(self, steps=len(times), first=None, last=last, times=times)
+
+    @property
+    def default(self) -> Default:
+        """The default sampler for this request."""
+        return default_for(self.schedule, self.guidance, self.size)
 
     @property
     def is_dictated(self) -> bool:
         """Whether the levels must be kept."""
-        return self.times is not None and not self.times_are_default
+        return self.times is not None
+
+    @property
+    def is_uneven(self) -> bool:
+        """Whether a dictated step is far longer or shorter than its neighbour."""
+        if self.times is None:
+            return False
+        steps = np.diff([level.log_snr for level in self.schedule.levels(self.times) if not level.is_pure_noise])
+        return bool(((steps[1:] > _UNEVEN * steps[:-1]) | (steps[:-1] > _UNEVEN * steps[1:])).any())
 
     @property
     def dictated_times(self) -> Array:
@@ -104,6 +133,7 @@ class Request:
 
         Without `rounded`, they are left off the few values that a bfloat16 pipeline passes on exactly.
         """
-        time_format = "float32" if self.time_format.startswith("bfloat16") and not rounded else self.time_format
+        keeps_digits = self.time_format.startswith("bfloat16") and (not rounded or len(times) > _BFLOAT16_STEPS)
+        time_format = "float32" if keeps_digits else self.time_format
         levels = self.schedule.levels(grids.snap(self.schedule, times, time_format))
         return [*levels, self.schedule.clean] if self.last is None else levels

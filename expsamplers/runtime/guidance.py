@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -27,6 +28,13 @@ class CallContext(NamedTuple):
 
 def _per_sample(reduce: Callable[..., Tensor], x: Tensor) -> Tensor:
     return reduce(x.reshape(len(x), -1), dim=1).view(-1, *[1] * (x.ndim - 1))
+
+
+@lru_cache(maxsize=8)
+def _on_device(scales: tuple[float, ...], device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Copied once, and not at each call."""
+    with torch.inference_mode(False):
+        return torch.tensor(scales, dtype=dtype, device=device)
 
 
 @dataclass(frozen=True)
@@ -86,7 +94,11 @@ class Guidance:
         scale = self.scale(self._require(context).level) if callable(self.scale) else self.scale
         if isinstance(scale, Real):
             return float(scale)
-        scales = torch.as_tensor(scale, dtype=torch.promote_types(x.dtype, torch.float32), device=x.device)
+        dtype = torch.promote_types(x.dtype, torch.float32)
+        if isinstance(scale, Tensor) and (scale.device == x.device or scale.requires_grad):
+            scales = scale.to(x.device, dtype)
+        else:
+            scales = _on_device(tuple(torch.as_tensor(scale, dtype=dtype).flatten().tolist()), x.device, dtype)
         if scales.numel() not in (1, len(x)):
             raise ValueError(f"{scales.numel()} guidance scales do not match a batch of {len(x)}")
         return scales.view(-1, *[1] * (x.ndim - 1))

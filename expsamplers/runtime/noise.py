@@ -18,6 +18,11 @@ def check_seed(seed: Seed) -> None:
         raise ValueError(f"seed must be a non-negative integer or a list of them, not {seed!r}")
 
 
+def hashed_seed(seed: int) -> int:
+    """A seed whose draws do not repeat the initial noise of a caller who used `seed` for that."""
+    return int(np.random.SeedSequence(seed).generate_state(1)[0])
+
+
 class NoiseSource:
     """Unit noise: from `generator` if there is one, else from `seed`, else from torch's global state.
 
@@ -38,9 +43,7 @@ class NoiseSource:
             generators = [torch.Generator(like.device).set_state(stream) for stream in self.streams]
         else:
             seeds = self._seed if isinstance(self._seed, Sequence) else range(self._seed, self._seed + len(like))
-            # Hashed, or the first draw would repeat the initial noise of a caller who used the same seed for that.
-            hashed = [int(np.random.SeedSequence(seed).generate_state(1)[0]) for seed in seeds]
-            generators = [torch.Generator(like.device).manual_seed(seed) for seed in hashed]
+            generators = [torch.Generator(like.device).manual_seed(hashed_seed(seed)) for seed in seeds]
         noise = _draw(like, generators, may_share=False)
         self.streams = tuple(generator.get_state() for generator in generators)
         return noise

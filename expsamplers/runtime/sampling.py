@@ -90,7 +90,7 @@ def sample(
         Request.read(schedule, steps, timesteps, sigmas, denoise_final, start, end),
         time_format=time_format(noise, integer_timesteps),
         guidance=guidance_of(model) if guidance is None else guidance,
-        shape=tuple(noise.shape[1:]),
+        size=math.prod(noise.shape[1:]),
     )
     if solver.grid and request.times:
         raise ValueError("timesteps and sigmas take the place of a grid; pass one or the other")
@@ -129,7 +129,7 @@ def invert(
     The arguments are those of `sample()`. The method must be deterministic.
     """
     request = Request.read(schedule, steps, denoise_final=False)
-    request = replace(request, time_format=time_format(image, integer_timesteps))
+    request = replace(request, time_format=time_format(image, integer_timesteps), size=math.prod(image.shape[1:]))
     plan = choose_inverse_plan(request, Solver(method or INVERSION_METHOD, grid))
     engine = Engine(plan, schedule, prediction)
     with torch.set_grad_enabled(grad):

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from expsamplers.pipelines.traits import is_modular, traits_of
 from expsamplers.scheduler.config import as_edited
 from expsamplers.scheduler.protocol import ExpScheduler
-from expsamplers.scheduler.refusals import check_pipeline
 
 
 def attach(pipe: Any, **options: Any) -> ExpScheduler:
@@ -24,7 +24,7 @@ def attach(pipe: Any, **options: Any) -> ExpScheduler:
 
 def scheduler_for(pipe: Any, **options: Any) -> ExpScheduler:
     """`attach`, short of the swap itself."""
-    check_pipeline(type(pipe))
+    traits_of(pipe).check_swappable()
     old: Any = getattr(pipe, "scheduler", None)
     if not hasattr(old, "config"):
         raise TypeError(f"this needs a diffusers pipeline that has a scheduler, not a {type(pipe).__name__}")
@@ -36,7 +36,7 @@ def scheduler_for(pipe: Any, **options: Any) -> ExpScheduler:
 
 
 def assign(pipe: Any, scheduler: Any) -> None:
-    if hasattr(pipe, "update_components"):
+    if is_modular(pipe):
         pipe.update_components(scheduler=scheduler)
     else:
         pipe.scheduler = scheduler

@@ -1,6 +1,5 @@
 """Running somebody's pipeline with a scheduler of our choice, and leaving it as it was."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,21 +7,11 @@ from typing import Any
 import torch
 
 from expsamplers.calibration.runner import Arguments
+from expsamplers.pipelines.calls import read_call
+from expsamplers.pipelines.traits import accepts, traits_of
+from expsamplers.runtime.noise import hashed_seed
 from expsamplers.runtime.trial import Trial
 from expsamplers.scheduler.attaching import assign, scheduler_for
-from expsamplers.scheduler.caller import Caller
-
-
-def accepts(pipe: Any, name: str) -> bool:
-    """Whether a call of the pipeline takes this keyword."""
-    return name in inspect.signature(pipe.__call__).parameters
-
-
-def strength_of(pipe: Any, arguments: Arguments) -> float:
-    """The share of its steps that a call takes, which is below 1 only for an edit."""
-    parameter = inspect.signature(pipe.__call__).parameters.get("strength")
-    strength = arguments.get("strength", parameter and parameter.default)
-    return float(strength) if isinstance(strength, int | float) else 1.0
 
 
 @contextmanager
@@ -43,7 +32,7 @@ def _seeded_globally(seed: int) -> Iterator[None]:
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     devices = range(torch.accelerator.device_count()) if accelerator else ()
     with torch.random.fork_rng(devices, device_type=accelerator.type if accelerator else "cuda"):
-        torch.manual_seed(seed + 2**32)
+        torch.manual_seed(hashed_seed(seed))  # another stream than the initial noise's
         yield
 
 
@@ -62,11 +51,12 @@ class PipelineRunner:
     """A calibration's `Runner`, for which a run is one call of the pipeline. An edit runs at full strength."""
 
     def __init__(self, pipe: Any, integer_timesteps: bool) -> None:
-        if Caller(pipe).is_declared_distilled:
+        traits = traits_of(pipe)
+        if traits.is_distilled or pipe.scheduler.config.get("distilled"):
             raise ValueError("this model is distilled: it predicts whole steps, which a calibration cannot improve")
-        Caller(pipe).check_measurable()
+        traits.check_measurable()
         options = {"integer_timesteps": True} if integer_timesteps else {}
-        self._pipe, self.architecture = pipe, Caller(pipe).architecture
+        self._pipe, self.architecture = pipe, traits.architecture
         self._scheduler = scheduler_for(
             pipe, method=None, guidance=None, distilled=False, denoise_final=True, **options
         )
@@ -75,7 +65,7 @@ class PipelineRunner:
     def run(self, arguments: Arguments, seed: int, trial: Trial) -> None:
         scheduler = self._scheduler.fork()
         scheduler.trial = trial
-        whole = {"strength": 1.0} if strength_of(self._pipe, arguments) < 1 else {}
+        whole = {"strength": 1.0} if read_call(self._pipe, arguments).strength < 1 else {}
         run_pipeline(self._pipe, scheduler, {**arguments, **whole}, trial.steps, seed)
         if scheduler.step_index != trial.steps:
             kind = type(self._pipe).__name__

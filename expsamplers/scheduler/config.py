@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any
 
 from expsamplers.methods import Method
-from expsamplers.methods.default import LATEST_TUNING
 from expsamplers.planning.calibration import Calibration
 from expsamplers.planning.names import resolve_names
 from expsamplers.scheduler.stock import STOCK_CLASSES, Config, class_of
@@ -18,13 +17,13 @@ OPTIONS: Config = {
     "grid": None,
     "calibration": None,
     "guidance": None,
+    "latent_shape": None,
     "distilled": None,
     "seed": None,
     "denoise_final": True,
     "integer_timesteps": False,
     "clamp_x0": None,
     "noise_schedule": None,
-    "tuning": LATEST_TUNING,
 }
 """Our own keys, with their defaults. No stock scheduler uses one, so none can leak in or out."""
 
@@ -76,6 +75,9 @@ def check_keywords(keywords: Config) -> None:
     for name in ("denoise_final", "integer_timesteps", "distilled"):
         if not isinstance(keywords.get(name, True), bool | type(OPTIONS[name])):
             raise TypeError(f"{name} must be True or False, not {keywords[name]!r}")
+    shape = keywords.get("latent_shape") or ()
+    if not (isinstance(shape, list | tuple) and all(isinstance(side, int) and side > 0 for side in shape)):
+        raise TypeError(f"latent_shape must be the shape of one sample, such as (16, 128, 128), not {shape!r}")
     if not isinstance(keywords.get("calibration"), Calibration | Mapping | str | os.PathLike | None):
         raise TypeError("calibration must be a Calibration, the path of its file, or a Hub repository")
     if isinstance(keywords.get("method"), Method):
@@ -133,13 +135,13 @@ def _plain(value: Any) -> Any:
 
 
 def _migrated(config: Config) -> dict[str, Any]:
-    """The config in the current format. Version 1 knew only the first tuning, and did not name the stock class."""
+    """The config in the current format. Version 1 did not name the stock class. A `tuning` key has no effect."""
     version = config.get("_expsamplers_version")
     if version not in (None, 1, CONFIG_VERSION):
         raise ValueError(f"this scheduler config has format version {version!r}; upgrade expsamplers to read it")
     is_ours = version == CONFIG_VERSION and config.get("_class_name") not in STOCK_CLASSES
     replaced = config.get("_replaced_class") if is_ours else class_of(config) if config else None
-    return {**({"tuning": 1} if version == 1 else {}), **config, "_replaced_class": replaced}
+    return {key: value for key, value in config.items() if key != "tuning"} | {"_replaced_class": replaced}
 
 
 def _with_consequences(changes: Config, config: Config) -> dict[str, Any]:

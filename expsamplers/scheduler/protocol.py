@@ -1,41 +1,54 @@
 """The diffusers scheduler protocol, over the engine."""
 
 import copy
+import math
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
 from threading import get_ident
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from expsamplers.core.plan import Plan
 from expsamplers.core.schedules import Schedule
+from expsamplers.pipelines.frames import running_call
+from expsamplers.pipelines.traits import Traits, traits_of
 from expsamplers.planning.planner import choose_plan
 from expsamplers.runtime.engine import Engine, Run, RunState
 from expsamplers.runtime.noise import Generators, NoiseSource
 from expsamplers.runtime.trial import Trial
 from expsamplers.scheduler import compiled
 from expsamplers.scheduler.base import ConfiguredScheduler
-from expsamplers.scheduler.caller import Caller
-from expsamplers.scheduler.course import Chooser, Course, lay_out
+from expsamplers.scheduler.course import Chooser, Course, Job
 from expsamplers.scheduler.output import CompiledStepOutput, StepOutput
-from expsamplers.scheduler.refusals import check_pipeline
-from expsamplers.scheduler.stock import Config
+from expsamplers.scheduler.stock import Arguments, Config
 from expsamplers.scheduler.timeline import SHARED, Timeline
 
 Scheduler = TypeVar("Scheduler", bound="ExpScheduler")
+
+_new = tuple.__new__  # a named tuple's own constructor takes three times as long
 
 
 class _Setup(NamedTuple):
     """What stays the same from a run's first step to its last."""
 
+    job: Job
     course: Course
     timeline: Timeline
     thread: int
     engine: Engine
     begin_index: int | None = None
+
+
+class _Run(NamedTuple):
+    """A run is one value that is replaced and never changed, so any copy of a scheduler, or of its __dict__, holds."""
+
+    setup: _Setup
+    state: RunState = RunState()
+    noise_streams: tuple[Tensor, ...] = ()
 
 
 class ExpScheduler(ConfiguredScheduler):
@@ -46,25 +59,25 @@ class ExpScheduler(ConfiguredScheduler):
 
     Args:
         method: A key of `METHODS`, or a UI's name such as "DPM++ 2M Karras". None chooses.
-        grid: A key of `GRIDS`. None follows the sigmas that a pipeline sends, and otherwise chooses.
+        grid: A key of `GRIDS`. None chooses.
         calibration: A `Calibration`, the path of its file, or a Hub repository that holds it.
         guidance: The guidance scale, for a loop of your own. None reads it from each call of the pipeline.
-        distilled: Whether the model is distilled for few steps. None tells from the config and the call.
-        seed: For a stochastic method, where the pipeline passes no generator: one seed, or one per image.
+        latent_shape: The shape of one sample, for a loop of your own. A large latent gets higher levels.
+        distilled: Whether the model is distilled for few steps. With None, a run that could be such a model's
+            is the replaced scheduler's.
+        seed: For a stochastic method, where the pipeline passes its scheduler no generator: one, or one per image.
         denoise_final: End at σ = 0. Otherwise end at the schedule's lowest level.
         integer_timesteps: Round the grid, for a loop that casts its timesteps.
         clamp_x0: Clamp each predicted x0 to ± this value. For pixel-space models only.
         noise_schedule: "betas", "flow" or "edm", where the config does not tell.
-        tuning: The edition of the default's constants. A saved config keeps its edition, and so its pictures.
     """
 
-    order = 1  # diffusers' name for model calls per timestep
-    init_noise_sigma = 1.0
     on_step: Callable[[Tensor], Any] | None = None  # is shown each new state; the one hook that all pipelines reach
     trial: Trial | None = None  # set by a calibration, on a scheduler of its own
 
-    # A run is one value that is replaced and never changed, so any copy of a scheduler, or of its __dict__, holds.
-    _run: tuple[_Setup, RunState, tuple[Tensor, ...]] | None = None
+    _run: _Run | None = None
+    _latest: weakref.ref[Tensor] | None = None  # the sample that the run is waiting to get back
+    _abandoned: weakref.ref[Tensor] | None = None  # the same, of a run that was replaced half way
     _pipeline: weakref.ref[Any] | None = None
 
     def configure(self, inherited: Config, keywords: Config) -> None:
@@ -76,14 +89,14 @@ class ExpScheduler(ConfiguredScheduler):
 
     def serve(self, pipe: Any) -> None:
         """Refuse a pipeline that this scheduler would mislead, and remember one that it suits. `attach` calls this."""
-        self._check(Caller(pipe))
+        self._check(traits_of(pipe))
         self.schedule.check_prediction(self.prediction, self.schedule.level(self.schedule.t_max))
         self._pipeline = weakref.ref(pipe)
 
-    def _check(self, caller: Caller) -> None:
-        check_pipeline(type(caller.pipe))
+    def _check(self, traits: Traits) -> None:
+        traits.check_swappable()
         if calibration := self.settings.solver.calibration:
-            calibration.check_architecture(caller.architecture)
+            calibration.check_architecture(traits.architecture)
 
     def _is_copy(self, other: object) -> bool:
         """Some pipelines step copies of their scheduler, and each must lay out the same levels."""
@@ -97,7 +110,7 @@ class ExpScheduler(ConfiguredScheduler):
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_pipeline": None}
+        return {**self.__dict__, "_pipeline": None, "_latest": None, "_abandoned": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -106,27 +119,38 @@ class ExpScheduler(ConfiguredScheduler):
     @property
     def schedule(self) -> Schedule:
         """The model's noise schedule, with the shift of the latest run."""
-        return self.settings.schedule_at(self._run and self._run[0].course.mu)
+        return self.settings.schedule_at(self._run.setup.job.arguments.mu if self._run else None)
 
     @property
     def plan(self) -> Plan | None:
         """The plan of the latest run. Its `reason` says what it is, and why it was chosen."""
-        return self._run[0].course.plan if self._run else None
+        return self._run.setup.course.plan if self._run else None
+
+    @property
+    def order(self) -> int:
+        """diffusers' name for the timesteps in one step. It is 1, unless a run imitates a scheduler such as Heun."""
+        return self._run.setup.course.order if self._run else 1
+
+    @property
+    def init_noise_sigma(self) -> float:
+        """What pipelines multiply their noise by. It is 1, or very nearly."""
+        return self._run.setup.course.noise_scale if self._run else 1.0
 
     @property
     def num_inference_steps(self) -> int | None:
-        """The number of timesteps of the latest run."""
-        return len(self._run[0].timeline.values) if self._run else None
+        """The number of steps of the latest run."""
+        return self._run.setup.job.request.steps if self._run else None
 
     @property
     def begin_index(self) -> int | None:
         """What `set_begin_index` was given."""
-        return self._run[0].begin_index if self._run else None
+        return self._run.setup.begin_index if self._run else None
 
     @property
     def step_index(self) -> int | None:
         """The position of the next model call, once the run has begun."""
-        return self._run[0].course.start + self._run[1].call if self._run and self._run[1].call else None
+        run = self._run
+        return run.setup.course.start + run.state.call if run and run.state.call else None
 
     @property
     def _choose(self) -> Chooser:
@@ -142,36 +166,36 @@ class ExpScheduler(ConfiguredScheduler):
         mu: float | None = None,
     ) -> None:
         """Begin a run of `num_inference_steps` model calls, or one on the given `timesteps` or `sigmas`."""
-        caller = Caller.find(self._is_copy, self._pipeline and self._pipeline())
-        self._check(caller)
-        course = lay_out(self.settings, caller, num_inference_steps, timesteps, sigmas, mu, self._choose)
-        dtype = torch.int64 if course.request.time_format == "int64" else torch.float32
-        run = self._run
-        timeline = Timeline.of(course.timesteps, dtype, device, run[0].timeline if run else None)
+        pipe, call = running_call(self._is_copy)
+        traits = traits_of(self._pipeline() if pipe is None and self._pipeline else pipe)
+        self._check(traits)
+        job = Job.of(self.settings, traits, call, Arguments(num_inference_steps, timesteps, sigmas, mu), self._choose)
+        course, replaced = job.course(), self._run
+        dtype = torch.int64 if course.is_whole else torch.float32
+        timeline = Timeline.of(course.timesteps, dtype, device, replaced.setup.timeline if replaced else None)
         self._unfinished.add(get_ident())
-        self._publish(course, timeline)
+        self._abandoned, self._latest = self._latest or self._abandoned, None
+        self._publish(job, course, timeline)
 
-    def _publish(self, course: Course, timeline: Timeline, begin_index: int | None = None) -> None:
-        engine = self._engine(course)
+    def _publish(self, job: Job, course: Course, timeline: Timeline, begin_index: int | None = None) -> None:
+        engine = self._engine(job, course)
         engine.upload(timeline.tensor.device)
-        self._run = _Setup(course, timeline, get_ident(), engine, begin_index), RunState(), ()
-        self.timesteps, self.sigmas = timeline.tensor, course.sigmas
+        self._run = _Run(_Setup(job, course, timeline, get_ident(), engine, begin_index))
+        self.timesteps, self.sigmas = timeline.tensor, job.settings.sigmas_of(course.levels)
 
-    def _engine(self, course: Course) -> Engine:
-        taps = (self.trial.observer, self.trial.rows) if self.trial else ()
-        return Engine(
-            course.plan, course.request.schedule, course.settings.prediction, course.settings.threshold, *taps
-        )
+    def _engine(self, job: Job, course: Course) -> Engine:
+        settings, taps = job.settings, (self.trial.observer, self.trial.rows) if self.trial else ()
+        threshold = settings.threshold or (settings.stock_clamp if course.is_stock else None)
+        return Engine(course.plan, job.request.schedule, settings.prediction, threshold, *taps)
 
     def set_begin_index(self, begin_index: int = 0) -> None:
         """Start the run at this position of `timesteps`, as img2img does."""
         if run := self._run:
-            if not 0 <= begin_index <= len(run[0].timeline.values):
-                raise ValueError(
-                    f"begin index {begin_index} is outside this run of {len(run[0].timeline.values)} steps"
-                )
-            self._check_thread(run[0])
-            self._run = run[0]._replace(begin_index=int(begin_index)), *run[1:]
+            length = len(run.setup.timeline.values)
+            if not 0 <= begin_index <= length:
+                raise ValueError(f"begin index {begin_index} is outside this run of {length} steps")
+            self._check_thread(run.setup)
+            self._run = run._replace(setup=run.setup._replace(begin_index=int(begin_index)))
 
     def _check_thread(self, setup: _Setup) -> None:
         if setup.thread != get_ident() and get_ident() in self._unfinished:
@@ -183,16 +207,16 @@ class ExpScheduler(ConfiguredScheduler):
         Noising for the timestep at `begin_index` shows that a loop edits a picture. The published timesteps then
         move, in place, so that the edit starts where it would under the replaced scheduler.
         """
-        if (run := self._run) and not run[1].call and run[0].course.may_move and (start := run[0].begin_index):
-            setup, times = run[0], torch.as_tensor(timesteps)
-            if (
-                times.numel()
-                and start < len(setup.timeline.values)
-                and bool((times == setup.timeline.values[start]).all())
-            ):
-                course = setup.course.for_edit(start, self._choose)
-                self._publish(course, setup.timeline.moved(course.timesteps), start)
-                timesteps = self.timesteps[start]
+        if (run := self._run) is None:
+            return super().add_noise(original_samples, noise, timesteps)
+        job, course, timeline, *_, start = run.setup
+        may_move = start and course.may_move and not run.state.call
+        index = timeline.index_of(timesteps) if may_move or course.is_stock else None
+        if may_move and index == start:
+            course = job.course(start)
+            self._publish(job, course, timeline.moved(course.timesteps), start)
+        if index is not None:  # a stock scheduler may tell its model a rounded level
+            timesteps = float(job.settings.model_time(np.array(course.levels[index].t)))
         return super().add_noise(original_samples, noise, timesteps)
 
     def step(
@@ -230,19 +254,27 @@ class ExpScheduler(ConfiguredScheduler):
             call = run.state.call
             if call <= 0:
                 setup = self._begin(setup, call, timestep, sample, eta)
-            course, timeline, _, engine, _ = setup
-            timeline.check(timestep, len(course.skipped) + call)
-            if course.settings.learns_variance and model_output.shape[1] == 2 * sample.shape[1]:
+            elif self._abandoned and self._abandoned() is sample:
+                raise RuntimeError(f"step() got a sample of a run that another has replaced. {SHARED}")
+            job, course, timeline, _, engine, _ = setup
+            timeline.check(timestep, len(course.skipped) + call, not call)
+            if job.settings.learns_variance and model_output.shape[1] == 2 * sample.shape[1]:
                 model_output = model_output[:, : sample.shape[1]]
             if engine.draws_noise:
-                noise = NoiseSource(course.settings.config["seed"], generator, streams)
+                seed = job.settings.config["seed"]
+                if generator is None and seed is None and not course.is_stock:
+                    generator = job.call.generator
+                noise = NoiseSource(seed, generator, streams)
                 prev_sample, prediction = engine.step(run, sample, model_output, noise)
                 streams = noise.streams
             else:
                 prev_sample, prediction = engine.step(run, sample, model_output)
         finally:
-            self.__dict__.setdefault("_run", (setup, run.state, streams))
-        if call + 1 == engine.calls:
+            self.__dict__.setdefault("_run", _new(_Run, (setup, run.state, streams)))
+        if call + 1 < engine.calls:
+            self._latest = weakref.ref(prev_sample)
+        else:
+            self._latest = None
             self._unfinished.discard(setup.thread)
         if self.on_step:
             self.on_step(prev_sample)
@@ -252,12 +284,12 @@ class ExpScheduler(ConfiguredScheduler):
         """Find where the run starts. From anywhere unforeseen, it needs a plan that has no history yet."""
         if call < 0:
             raise RuntimeError(f"a step of this run failed. {SHARED}")
-        start = setup.timeline.locate(timestep, setup.begin_index)
-        can_move = isinstance(timestep, Tensor) and setup.timeline.position(timestep) is not None
-        course = setup.course.begun(start, eta, tuple(sample.shape[1:]), can_move, self._choose)
+        job, timeline = setup.job, setup.timeline.followed_by(timestep)
+        start = timeline.locate(timestep, setup.begin_index)
+        can_move = isinstance(timestep, Tensor) and timeline.position(timestep) is not None
+        course = job.at_first_step(setup.course, start, eta, math.prod(sample.shape[1:]), can_move)
         if course is setup.course:
-            return setup
-        if course.timesteps != setup.timeline.values:
-            setup = setup._replace(timeline=setup.timeline.moved(course.timesteps))
-            self.sigmas = course.sigmas
-        return setup._replace(course=course, engine=self._engine(course))
+            return setup if timeline is setup.timeline else setup._replace(timeline=timeline)
+        if course.timesteps != timeline.values:
+            timeline, self.sigmas = timeline.moved(course.timesteps), job.settings.sigmas_of(course.levels)
+        return setup._replace(course=course, timeline=timeline, engine=self._engine(job, course))

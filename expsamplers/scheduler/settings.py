@@ -1,13 +1,15 @@
 """A scheduler's config, read: the model's schedule, output and clamp, and the user's choice of solver."""
 
 import math
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
 import diffusers
 import numpy as np
+import torch
 
-from expsamplers.core.schedules import Array, DiscreteVP, FlowMatching, PreconditionedEDM, Schedule, named_betas
+from expsamplers.core.schedules import Array, DiscreteVP, FlowMatching, Level, PreconditionedEDM, Schedule, named_betas
 from expsamplers.planning.calibration import Calibration
 from expsamplers.planning.planner import Solver
 from expsamplers.planning.request import check_guidance
@@ -28,7 +30,7 @@ class Settings:
         check_seed(config["seed"])
         check_guidance(config["guidance"])
         calibration = None if config["calibration"] is None else Calibration.from_dict(config["calibration"])
-        self.solver = Solver(config["method"], config["grid"], calibration, tuning=config["tuning"])
+        self.solver = Solver(config["method"], config["grid"], calibration)
         self.prediction = _read_prediction(config)
         self.threshold = _read_threshold(config)
         self.learns_variance = str(config["variance_type"]).startswith("learned")
@@ -60,11 +62,18 @@ class Settings:
         """From the schedule's time to the model's, or back. Mochi's runs the other way."""
         return self.schedule.t_max - t if self.config.get("invert_sigmas") else t
 
-    def sigmas(self, alpha: Array, sigma: Array) -> Array:
+    def sigmas_of(self, levels: Sequence[Level]) -> torch.Tensor:
         """What diffusers calls the sigmas of these levels."""
+        _, alpha, sigma = torch.tensor(levels, dtype=torch.float64).T
         if self.config["noise_schedule"] == "flow":
-            return alpha if self.config.get("invert_sigmas") else sigma
-        return sigma / np.maximum(alpha, 1e-12)
+            return (alpha if self.config.get("invert_sigmas") else sigma).float()
+        return (sigma / alpha.clamp(min=1e-12)).float()
+
+    @property
+    def stock_clamp(self) -> Threshold | None:
+        """The clamp of the replaced scheduler, for a run that imitates it."""
+        clips = self.config.get("clip_sample") and str(self.config["_replaced_class"]).startswith(("DDIM", "DDPM"))
+        return StaticClamp(self.config.get("clip_sample_range", 1.0)) if clips else None
 
 
 def _read_prediction(config: Config) -> str:

@@ -45,7 +45,7 @@ def training_tables(settings: Settings) -> dict[str, Tensor]:
         sigmas = times / schedule.t_max
     else:
         times = np.linspace(schedule.t_max, schedule.t_min, count)
-        sigmas = settings.sigmas(*schedule.alpha_sigma(times))
+        sigmas = settings.sigmas_of(schedule.levels(times)).numpy()
     return {"timesteps": torch.tensor(times, dtype=torch.float32), "sigmas": torch.tensor(sigmas, dtype=torch.float32)}
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 SHARED = "Call set_timesteps() before each run, and give each concurrent request its own scheduler.fork()."
+_REMEMBERED = 8
 
 
 class Timeline(NamedTuple):
@@ -14,13 +15,13 @@ class Timeline(NamedTuple):
     position, with no read from the device.
 
     Attributes:
-        previous: The one before, whose loop is recognised too: it may belong to another request.
+        earlier: Those of the runs before, whose loops are recognised too: they may belong to other requests.
         has_moved: Whether the values were changed after they were published.
     """
 
     values: list[float]
     tensor: Tensor
-    previous: "Timeline | None" = None
+    earlier: tuple["Timeline", ...] = ()
     has_moved: bool = False
 
     @classmethod
@@ -28,7 +29,7 @@ class Timeline(NamedTuple):
         cls, values: list[float], dtype: torch.dtype, device: str | torch.device | None, previous: "Timeline | None"
     ) -> "Timeline":
         tensor = torch.tensor(values, dtype=torch.float64).to(dtype).to(device)
-        return cls(values, tensor, previous and previous._replace(previous=None))
+        return cls(values, tensor, (previous._replace(earlier=()), *previous.earlier[:_REMEMBERED]) if previous else ())
 
     def moved(self, values: list[float]) -> "Timeline":
         """Overwrite the tensor, and with it the slices that a loop has taken."""
@@ -40,6 +41,21 @@ class Timeline(NamedTuple):
         """Which element of our tensor this is, if any."""
         index = (timestep.data_ptr() - self.tensor.data_ptr()) // self.tensor.itemsize
         return index if 0 <= index < len(self.values) else None
+
+    def index_of(self, timesteps: Tensor | float) -> int | None:
+        """The position of the one value that `timesteps` holds, if it is one of ours. This reads from the device."""
+        given = set(torch.as_tensor(timesteps).flatten().tolist())
+        published = np.array(self.values, dtype=np.float32).tolist()
+        return published.index(given.pop()) if len(given) == 1 and given <= set(published) else None
+
+    def followed_by(self, timestep: Tensor | float) -> "Timeline":
+        """The timeline of the loop that takes a run's first step. It may have kept an earlier run's equal timesteps."""
+        for other in self.earlier if isinstance(timestep, Tensor) and self.position(timestep) is None else ():
+            if (position := other.position(torch.as_tensor(timestep))) is not None:
+                if other.values != self.values or position:
+                    raise RuntimeError(f"step() got a timestep of a run that another has replaced. {SHARED}")
+                return other._replace(earlier=(self._replace(earlier=()), *self.earlier))
+        return self
 
     def _is_near(self, value: float, index: int) -> bool:
         """Callers round timesteps to integers or to bfloat16."""
@@ -64,18 +80,24 @@ class Timeline(NamedTuple):
             raise ValueError(f"timestep {timestep} is not one of scheduler.timesteps")
         return index if begin_index is None else begin_index
 
-    def check(self, timestep: Tensor | float, index: int) -> None:
+    def check(self, timestep: Tensor | float, index: int, is_first: bool) -> None:
         """Refuse a timestep that is known, without a read from the device, not to be the one at `index`."""
         values = self.values
         if index >= len(values):
             raise RuntimeError(f"this run's {len(values)} steps are done. {SHARED}")
         if not isinstance(timestep, Tensor):
             is_right = self._is_near(timestep, index)
+        elif timestep.ndim and _differ(timestep, may_read=timestep.is_cpu or is_first):
+            raise ValueError("step() got a different timestep for each sample, but a plan takes them all together")
         elif (position := self.position(timestep)) is not None:
             is_right = values[position] == values[index]
-        elif self.previous and (position := self.previous.position(timestep)) is not None:
-            is_right = self.previous.values[position] == values[index]
+        elif any(other.position(timestep) is not None for other in self.earlier):
+            raise RuntimeError(f"step() got a timestep of a run that another has replaced. {SHARED}")
         else:
             return
         if not is_right:
             raise RuntimeError(f"step() got timestep {timestep}, but the next one is {values[index]}. {SHARED}")
+
+
+def _differ(timesteps: Tensor, may_read: bool) -> bool:
+    return may_read and any(timesteps.stride()) and len(set(timesteps.flatten().tolist())) > 1

@@ -7,6 +7,8 @@ from diffusers import DDPMPipeline, DiffusionPipeline, ImagePipelineOutput, UNet
 from diffusers.models.attention_processor import Attention
 from torch import Tensor
 
+from workloads.winograd import use_winograd
+
 
 def predict_epsilon(unet: UNet2DModel, x: Tensor, t: Tensor, guidance: float) -> Tensor:
     """The weak branch lets each position attend only to itself, in the first attention layer.
@@ -56,4 +58,4 @@ class CifarPipeline(DiffusionPipeline):
 
 def load() -> CifarPipeline:
     pipe = DDPMPipeline.from_pretrained("google/ddpm-cifar10-32")
-    return CifarPipeline(pipe.unet.to(memory_format=torch.channels_last), pipe.scheduler)
+    return CifarPipeline(use_winograd(pipe.unet.to(memory_format=torch.channels_last)), pipe.scheduler)

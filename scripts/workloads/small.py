@@ -1,9 +1,7 @@
 """The small guided networks from train_small.py, each presented as an ε pipeline or as a flow pipeline."""
 
-import math
 from functools import partial
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from diffusers import (
@@ -13,52 +11,17 @@ from diffusers import (
     ImagePipelineOutput,
     UNet2DModel,
 )
-from safetensors.torch import load_file
 from torch import Tensor
-from torch.nn.functional import linear, pixel_shuffle
 
 import expsamplers as es
 from expsamplers.core.schedules import Form, Level
+from workloads.networks import NETWORKS, SIZE, predict_v, to_pixels
 
-SIZE = 16
-
-
-class Network(NamedTuple):
-    name: str
-    channels: int
-    classes: int  # also the label that stands for "no class"
-
-    @property
-    def folder(self) -> Path:
-        return Path(__file__).parent / "networks" / self.name
-
-    def labels(self, for_test: bool) -> list[int]:
-        """Where there are enough classes, the odd ones are kept out of all tuning and fitting."""
-        return list(range(for_test, self.classes, 2) if self.classes > 20 else range(self.classes))
-
-    def load(self) -> UNet2DModel:
-        return UNet2DModel.from_pretrained(self.folder).float().to(memory_format=torch.channels_last)
-
-
-NETWORKS = {each.name: each for each in (Network("photos", 3, 10), Network("latents", 4, 72), Network("shapes", 3, 24))}
 SCHEDULERS = {
     "epsilon": partial(DPMSolverMultistepScheduler, beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear"),
     "linear": DPMSolverMultistepScheduler,
     "flow": partial(FlowMatchEulerDiscreteScheduler, shift=3.0),
 }
-
-
-def predict_v(unet: UNet2DModel, x: Tensor, angle: Tensor, labels: Tensor) -> Tensor:
-    """v = cos(angle)·ε − sin(angle)·x0, for x = cos(angle)·x0 + sin(angle)·ε."""
-    return unet(x, angle * (200 / math.pi), class_labels=labels).sample
-
-
-def to_pixels(x: Tensor) -> Tensor:
-    """Four channels are latents, with a linear decoder."""
-    if x.shape[1] == 3:
-        return x
-    decoder = load_file(NETWORKS["latents"].folder / "decoder.safetensors")
-    return pixel_shuffle(linear(x.movedim(1, -1), **decoder).movedim(-1, 1), 2)
 
 
 class SmallPipeline(DiffusionPipeline):

@@ -1,0 +1,109 @@
+"""The table of pipeline families. `scripts/survey_pipelines.py` checks it against diffusers' source."""
+
+import re
+from collections.abc import Mapping
+from enum import Enum
+from functools import cache
+from typing import NamedTuple
+
+
+class Guides(Enum):
+    """How a family's arguments give the scale w of u + w·(c − u), where c is conditional and u is not."""
+
+    USUALLY = "w is guidance_scale"
+    FROM_ZERO = "w is guidance_scale + 1"
+    FROM_ZERO_ABOVE_ONE = "w is guidance_scale + 1, once guidance_scale is above 1"
+    BY_TRUE_SCALE = "w is true_cfg_scale, with a negative prompt; guidance_scale is at most an input of the network"
+    BY_INPUT = "w is 1; guidance_scale is at most an input of the network"
+
+
+class Family(NamedTuple):
+    """What the pipelines of one family do, beyond the scheduler protocol.
+
+    Attributes:
+        guides: How it states its guidance.
+        time_format: What reaches a flow's bfloat16 network of each timestep; or "int64", which any network gets.
+        keeps_sigmas: Whether it steps something else on the sigmas that it makes, so that they cannot be replaced.
+        steps_copies: Whether it steps copies of its scheduler, of which none sees the whole run.
+        is_distilled: Whether all its checkpoints are distilled for few steps.
+        refusal: Why it cannot take our scheduler.
+    """
+
+    guides: Guides = Guides.USUALLY
+    time_format: str = "bfloat16"
+    keeps_sigmas: bool = False
+    steps_copies: bool = False
+    is_distilled: bool = False
+    refusal: str | None = None
+
+
+FAMILIES: Mapping[str, Family] = {
+    # The first pattern that matches a class's name, less "Pipeline", gives its family.
+    "StableDiffusionLatentUpscale": Family(refusal="assumes Euler's scaling of the latents"),
+    "LTXCondition|SanaWM.*": Family(refusal="steps each token from its own noise level"),
+    "Bria|EasyAnimate.*|HiDreamImage|LongCatAudioDiT|LTXI2VLongMultiPrompt|LTX2DFR.*|AudioDiffusion"
+    "|StableDiffusionModelEditing": Family(refusal="branches on its scheduler's class"),
+    "LEditsPP.*|ChronoEdit|Cosmos.*|CycleDiffusion|StableDiffusionParadigms|DanceDiffusion|TextToVideoZero.*": Family(
+        refusal="uses its scheduler's internals"
+    ),
+    "StableDiffusionDiffEdit|StableDiffusionPix2PixZero": Family(refusal="needs its inverse scheduler's timesteps"),
+    "Kandinsky(V22)?Prior.*|UnCLIP.*|AnyFlow.*": Family(refusal="tells its scheduler where each step ends"),
+    "CogVideoX.*|CogView3Plus|ConsisID|StableVideoDiffusion|StableAudio|StableCascade.*|Wuerstchen.*|Helios.*"
+    "|ScoreSdeVe|KarrasVe|RePaint|RFD4Proteina.*|MiniMaxH3.*|PikaH3.*|PImageOSS": Family(
+        refusal="has a noise schedule of its own"
+    ),
+    "LatentConsistencyModel.*|ConsistencyModel|SanaSprint.*": Family(refusal="runs a consistency model"),
+    "Amused.*|VQDiffusion|LLaDA2|DiffusionGemma": Family(refusal="samples discrete tokens"),
+    "StableDiffusionPanorama": Family(steps_copies=True),
+    "StableDiffusionSAG": Family(time_format="int64"),
+    "SkyReelsV2DiffusionForcing.*": Family(time_format="int64", steps_copies=True),
+    "LTX2.*|Kandinsky6TI2VA": Family(time_format="float32", keeps_sigmas=True, steps_copies=True),
+    "CogView4.*|GlmImage": Family(time_format="float32", keeps_sigmas=True),
+    "Kandinsky3.*": Family(Guides.FROM_ZERO_ABOVE_ONE),
+    "ZImage.*|Krea2": Family(Guides.FROM_ZERO, "float32"),
+    "DreamLiteMobile": Family(Guides.BY_INPUT, is_distilled=True),
+    ".*(Distilled|Turbo).*": Family(is_distilled=True),
+    "Flux2Klein(Inpaint)?": Family(),
+    "Flux2.*|FluxFill|FluxControl(Img2Img|Inpaint)?|FluxControlNet(Img2Img|Inpaint)|VisualCloze.*": Family(
+        Guides.BY_INPUT
+    ),
+    "Flux.*|HunyuanVideo(ImageToVideo|Framepack)?|HunyuanSkyreels.*": Family(Guides.BY_TRUE_SCALE),
+    "QwenImage.*": Family(Guides.BY_TRUE_SCALE, "bfloat16_fraction"),
+    "StableDiffusion3.*|Wan.*|LucyEdit|LTX.*|Lumina.*": Family(time_format="float32"),
+}
+
+WINDOWS: Mapping[str, str | None] = {
+    "control_guidance_start": None,
+    "control_guidance_end": None,
+    "adapter_conditioning_factor": None,
+    "gligen_scheduled_sampling_beta": None,
+    "cfg_trunc_ratio": None,
+    "skip_layer_guidance_start": "skip_guidance_layers",
+    "skip_layer_guidance_stop": "skip_guidance_layers",
+}
+"""The parameters that give a point in a run as a share of its steps, each with any other that turns it on."""
+
+SCALE_PARAMETERS = ("guidance_scale", "guidance_scale_2", "true_cfg_scale", "pag_scale")
+"""The parameters that a call's guidance follows from."""
+
+
+def family_named(name: str) -> Family | None:
+    stem = re.sub("(Modular)?Pipeline", "", name)
+    return next((family for names, family in FAMILIES.items() if re.fullmatch(names, stem)), None)
+
+
+@cache
+def diffusers_class(pipeline_class: type) -> type | None:
+    """The class itself or its nearest ancestor in diffusers, apart from the bases that all pipelines share."""
+    classes = (each for each in pipeline_class.__mro__ if each.__module__.startswith("diffusers."))
+    return next((each for each in classes if "Pipeline" in each.__name__ and each.__name__ not in _BASES), None)
+
+
+_BASES = ("DiffusionPipeline", "ModularPipeline")
+
+
+def family_of(pipeline_class: type, takes_true_scale: bool) -> Family:
+    """A custom pipeline that derives from none in diffusers is usually an edited copy of one, with its parameters."""
+    if known := diffusers_class(pipeline_class):
+        return family_named(known.__name__) or Family()
+    return Family(Guides.BY_TRUE_SCALE if takes_true_scale else Guides.USUALLY)
