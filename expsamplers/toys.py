@@ -34,7 +34,7 @@ class AnalyticModel(nn.Module):
             .reshape(-1)
             .unique(return_inverse=True)
         )
-        levels = self.schedule.levels(times.tolist())
+        levels = self.schedule.levels([self.schedule.model_time(t) for t in times.tolist()])
         table = [(level.alpha, level.sigma, *self.schedule.output_form(self.prediction, level)) for level in levels]
         columns = torch.tensor(table, dtype=torch.float64)[positions].T.to(device)
         alpha, sigma, p, q = columns.reshape(4, -1, *[1] * (x.ndim - 1))

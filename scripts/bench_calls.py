@@ -1,106 +1,158 @@
 """Model calls saved at equal error, on every workload, on seeds and classes that nothing was fitted on.
 
-The first run takes about three hours on two CPU cores; reference and stock runs are then cached.
+The stock schedulers' errors are stored; see bench_rivals.py. On one core a small workload or a canvas takes about a
+minute, and CIFAR-10 a quarter of an hour. The first run also makes the references, which are then cached.
 """
 
-import functools
 import json
+import statistics
+import warnings
 from pathlib import Path
+from typing import Any
 
 import click
 import numpy as np
-import workloads
-from small_model import to_pixels
 from tabulate import tabulate
+from torch import Tensor
+from workloads import curves
+from workloads.canvas import as_pictures
+from workloads.networks import as_images, to_pixels
+from workloads.settings import GROUPS, SETTINGS, Setting, named, profile_of
 
 import expsamplers as es
-from expsamplers.evaluation.benchmark import Benchmark, measurement
-from expsamplers.evaluation.metrics import detail_ratio, interval
+from expsamplers.evaluation.metrics import calls_saved, fine_amplitude, image_errors, interval, resamples
 from expsamplers.evaluation.perception import PerceptualDistance
 from expsamplers.evaluation.pictures import contact_sheet, thumbnail
-from expsamplers.evaluation.results import Results
+from expsamplers.evaluation.results import Measurement
 from expsamplers.evaluation.samplers import Sampler
-from expsamplers.evaluation.workloads import Workload
 
-RIVAL_STEPS = (3, 5, 7, 10, 14, 20, 28)
-SUMMARY = {"default": (7, 10, 14), "profile": (6, 9, 13), "fitted": (5, 10)}
-PICTURES = 24
-
-perceptual_distance = functools.cache(PerceptualDistance)
+PICTURES, QUALITY_STEPS = 8, 10
+EXPECTED = {"default": "the default method on the tuned", "profile": "a plan derived", "fitted": "the fitted plan"}
 
 
-def measure(setting: workloads.Setting, workload: Workload) -> Results:
-    default = Sampler("default", {"method": None})
-    budgets = sorted({steps for each in SUMMARY.values() for steps in each})
-    results = Benchmark(workload, [default], budgets, RIVAL_STEPS[-1], full=True, rival_steps=RIVAL_STEPS).run(False)
-    fitted = es.calibrate(setting.pipeline(), SUMMARY["fitted"], setting.calls(36, 1, for_test=False), progress=False)
-    for name, calibration in (("profile", workloads.profile_of(setting)), ("fitted", fitted)):
-        sampler = Sampler(name, {"calibration": calibration})
-        results.ours += [
-            measurement(sampler, steps, workload.run(sampler, steps), results.reference) for steps in SUMMARY[name]
-        ]
-    return results
+def budgets_of(setting: Setting) -> dict[str, tuple[int, ...]]:
+    return {"default": (10, 14, 20) if setting.is_canvas else (7, 10, 14), "profile": (6, 9, 13), "fitted": (5, 10)}
 
 
-def savings(results: Results) -> dict[str, str]:
-    """Geometric means, with their 95% intervals. A bound says that a rival's measured range ran out."""
-    cells, ours = {}, {(each.sampler, each.steps): each for each in results.ours}
-    for name, budgets in SUMMARY.items():
-        rows = [ours[name, steps] for steps in budgets]
-        low, high = interval(np.exp(np.log([results.resampled_savings(row) for row in rows]).mean(0)))
-        for suffix, against in (("", None), (", against the popular", results.popular)):
-            found = [results.saving(row, against) for row in rows]
-            mean = (
-                "".join(sorted({each.bound for each in found}))
-                + f"{np.exp(np.log([each.ratio for each in found]).mean()):.2f}"
-            )
-            cells[name + suffix] = mean if against else f"{mean} ({low:.2f} to {high:.2f})"
-        if name != "default":
-            cells[f"{name}: error over the default's"] = ", ".join(
-                f"{row.error / ours['default', row.steps].error:.2f}" for row in rows
-            )
-    return cells
+def measure(setting: Setting) -> tuple[dict[str, list[Measurement]], list[str]]:
+    """Our rows, and those in which a calibration's plan lost its check, so that another ran."""
+    workload, reference, budgets = setting.workload(), setting.reference(), budgets_of(setting)
+    fitted = es.calibrate(setting.pipeline(), budgets["fitted"], setting.calls(36, 1, for_test=False), progress=False)
+    rows: dict[str, list[Measurement]] = {name: [] for name in budgets}
+    declined = []
+    for name, calibration in (("default", None), ("profile", profile_of(setting)), ("fitted", fitted)):
+        for steps in budgets[name]:
+            latents, seconds, calls = workload.run(Sampler(name, {"method": None, "calibration": calibration}), steps)
+            rows[name].append(Measurement(name, steps, calls, image_errors(latents, reference), seconds, latents))
+            reason = workload.latest_scheduler.plan.reason
+            if not reason.startswith(EXPECTED[name]):
+                has_lost = "did not beat" in reason or (name == "fitted" and reason.startswith(EXPECTED["profile"]))
+                if not has_lost:
+                    raise RuntimeError(f"{setting} at {steps} steps ran {reason}")
+                declined.append(f"{name} at {steps}")
+    return rows, declined
 
 
-def quality(results: Results, workload: Workload) -> dict[str, str]:
-    """Fine detail and the DINOv2 distance, each for the fitted plan and for the best rival."""
-    distance, cells = perceptual_distance(), {}
-    features = distance.features(workload.pictures(results.reference, PICTURES))
-    for row in (each for each in results.ours if each.sampler == "fitted"):
-        pair = row.latents, results.best_stock()[row.steps].latents
-        cells[f"detail, {row.steps}"] = " / ".join(
-            f"{detail_ratio(to_pixels(each), to_pixels(results.reference)):.2f}" for each in pair
+def saving(rows: list[Measurement], curve: list[Measurement]) -> dict[str, Any]:
+    """The geometric mean over the rows, with its 95% interval. A bound says that the curve's range ran out."""
+
+    def savings(images: np.ndarray | slice) -> list[Any]:
+        errors = {point.calls: point.errors[images].mean() for point in curve}
+        return [calls_saved(row.errors[images].mean(), row.calls, errors) for row in rows]
+
+    def mean(images: np.ndarray | slice) -> float:
+        return statistics.geometric_mean(each.ratio for each in savings(images))
+
+    resampled = np.array([mean(images) for images in resamples(len(rows[0].errors))])
+    bound = "".join(sorted({each.bound for each in savings(slice(None))}))
+    return {"mean": mean(slice(None)), "bound": bound, "interval": interval(resampled)}
+
+
+def quality(
+    setting: Setting, rows: dict[str, list[Measurement]], distance: PerceptualDistance, sheet: Path
+) -> dict[str, Any]:
+    """Fine detail and the DINOv2 distance at 10 calls. The best rival runs again, which checks the stored curve."""
+    workload, reference = setting.workload(), setting.reference()
+    (stored,) = (point for point in curves.load(setting, "best") if point.steps == QUALITY_STEPS)
+    rival = workload.run(next(each for each in workload.rivals if each.name == stored.sampler), QUALITY_STEPS).latents
+    if not np.isclose(image_errors(rival, reference).mean(), stored.error, rtol=0.02):
+        raise RuntimeError(f"the stored curves of {setting} are out of date; run bench_rivals.py")
+    shown = {"best stock": rival} | {
+        name: row.latents for name in ("default", "fitted") for row in rows[name] if row.steps == QUALITY_STEPS
+    }
+
+    def pixels(latents: Tensor) -> Tensor:
+        return to_pixels(as_pictures(latents))
+
+    pictures = {name: as_images(pixels(each[:PICTURES])) for name, each in {"converged": reference, **shown}.items()}
+    contact_sheet([thumbnail(each) for row in pictures.values() for each in row], list(pictures)).save(sheet)
+    features = distance.features(pictures["converged"])
+    return {
+        "detail": {
+            name: float(fine_amplitude(pixels(each)) / fine_amplitude(pixels(reference)))
+            for name, each in shown.items()
+        },
+        "DINOv2": {name: float(distance(pictures[name], features).mean()) for name in shown},
+    }
+
+
+def figures(setting: Setting, distance: PerceptualDistance, out: Path) -> dict[str, Any]:
+    rows, declined = measure(setting)
+    against = {
+        curve: {name: saving(each, curves.load(setting, curve)) for name, each in rows.items()}
+        for curve in ("best", "own")
+    }
+    errors = {name: {row.steps: row.error for row in each} for name, each in rows.items()}
+    return {
+        **against,
+        "errors": errors,
+        "declined": declined,
+        **quality(setting, rows, distance, out / f"{setting}.png"),
+    }
+
+
+def show(results: dict[str, dict[str, Any]]) -> None:
+    def cells(result: dict[str, Any]) -> list[str]:
+        best = (
+            "{bound}{mean:.2f} ({interval[0]:.2f} to {interval[1]:.2f})".format(**each)
+            for each in result["best"].values()
         )
-        cells[f"DINOv2, {row.steps}"] = " / ".join(
-            f"{distance(workload.pictures(each, PICTURES), features).mean():.3f}" for each in pair
-        )
-    return cells
+        own = " / ".join("{bound}{mean:.1f}".format(**each) for each in result["own"].values())
+        return [*best, own, ", ".join(result["declined"])]
 
-
-def save_sheet(results: Results, workload: Workload, path: Path, steps: int = 5) -> None:
-    best = results.best_stock()[steps]
-    rows = {"converged reference": results.reference, f"{steps} calls, best stock: {best.sampler}": best.latents}
-    rows |= {f"{steps} calls, {each.sampler}": each.latents for each in results.ours if each.steps == steps}
-    pictures = [thumbnail(picture) for latents in rows.values() for picture in workload.pictures(latents, 8)]
-    contact_sheet(pictures, list(rows)).save(path)
+    headers = ["Workload", *EXPECTED, "Against its own scheduler", "Lost its check"]
+    print(tabulate([[name, *cells(each)] for name, each in results.items()], headers, "github"), end="\n\n")
+    summary = []
+    for group, settings in GROUPS.items():
+        if members := [results[str(each)] for each in settings if str(each) in results]:
+            for key, names in (
+                ("best", EXPECTED),
+                ("own", EXPECTED),
+                *((key, members[0][key]) for key in ("detail", "DINOv2")),
+            ):
+                columns = [[each[key][name] for each in members] for name in names]
+                values = [[value["mean"] if isinstance(value, dict) else value for value in each] for each in columns]
+                means = (
+                    f"{n} {statistics.geometric_mean(v):.3g} ({min(v):.3g} to {max(v):.3g})"
+                    for n, v in zip(names, values, strict=True)
+                )
+                summary.append([group, key, *means])
+    print(tabulate(summary, tablefmt="github"))
 
 
 @click.command(help=__doc__)
-@click.argument("names", nargs=-1, type=click.Choice(list(workloads.SETTINGS)))
+@click.argument("names", nargs=-1, type=click.Choice([*GROUPS, *SETTINGS]))
 @click.option("--out", default="results", type=click.Path(path_type=Path), show_default=True)
-def main(names: tuple[str, ...], out: Path) -> None:
+@click.option("--resume", is_flag=True, help="Keep the workloads whose results are in the folder already.")
+def main(names: tuple[str, ...], out: Path, resume: bool) -> None:
+    warnings.simplefilter("ignore", es.UnusedCalibrationWarning)  # each row says so
     out.mkdir(parents=True, exist_ok=True)
-    tables: list[list[dict[str, str]]] = [[], []]
-    for name in names or workloads.SETTINGS:
-        setting = workloads.SETTINGS[name]
-        workload = setting.workload()
-        results = measure(setting, workload)
-        (out / f"{name}.json").write_text(json.dumps(results.to_dict(), indent=1))
-        save_sheet(results, workload, out / f"{name}.png")
-        for table, cells in zip(tables, (savings(results), quality(results, workload)), strict=True):
-            table.append({"Workload": name, **cells})
-            print(table[-1], flush=True)
-    print(*(tabulate(table, "keys", "github", disable_numparse=True) for table in tables), sep="\n\n")
+    distance, results = PerceptualDistance(), {}
+    for setting in named(names):
+        if not ((path := out / f"{setting}.json").exists() and resume):
+            path.write_text(json.dumps(figures(setting, distance, out), indent=1))
+        results[str(setting)] = json.loads(path.read_bytes())
+    show(results)
 
 
 if __name__ == "__main__":

@@ -1,40 +1,32 @@
 """Whether a fit's check can be trusted: the error of the fits that it keeps, over the default's, on other images.
 
-It uses the guided workloads and the images of tune_derivation.py, so no test seed or class.
+It uses the guided small workloads and the images of tune_derivation.py, so no test seed or class.
 """
 
-import itertools
 import statistics
 from collections import defaultdict
 
-import torch
-import workloads
 from tabulate import tabulate
-from tune_default import SCHEDULES
-from tune_derivation import KINDS, error
+from workloads.examples import DEVELOPMENT, case_of, error, request_for
 
 import expsamplers as es
 from expsamplers.planning.planner import Solver, choose_plan
-from expsamplers.planning.request import Request
 
-SEEDS, BUDGETS = (400, 500), (5, 10)
+SEED, BUDGETS = 400, (5, 10)
 
 
-@torch.no_grad()
 def main() -> None:
-    settings = [
-        each for each in workloads.SETTINGS.values() if each.network in ("photos", "latents") and each.scale > 1
-    ]
+    settings = [each for each in DEVELOPMENT if each.scale > 1 and not each.is_canvas]
     ratios = defaultdict(list)
-    for setting, seed in itertools.product(settings, SEEDS):
-        calls = setting.calls(72, 1, for_test=False)[SEEDS.index(seed) :: len(SEEDS)]
-        calibration = es.calibrate(setting.pipeline(), BUDGETS, calls, seed=seed, progress=False)
+    for setting in settings:
+        calls = setting.calls(36, 1, for_test=False)
+        calibration = es.calibrate(setting.pipeline(), BUDGETS, calls, seed=SEED, progress=False)
         for fit in (fit for fit in calibration.fits if fit.rows):
-            request = Request(SCHEDULES[KINDS[setting.kind]], fit.steps, guidance=setting.scale)
-            ours, default = (error(setting, choose_plan(request, Solver(calibration=c))) for c in (calibration, None))
+            plans = (choose_plan(request_for(setting, fit.steps), Solver(calibration=c)) for c in (calibration, None))
+            ours, default = (error(case_of(setting), plan) for plan in plans)
             ratios[fit.steps].append(ours / default)
     rows = [
-        [steps, f"{len(kept)} of {len(settings) * len(SEEDS)}", statistics.geometric_mean(kept), max(kept)]
+        [steps, f"{len(kept)} of {len(settings)}", statistics.geometric_mean(kept), max(kept)]
         for steps, kept in ratios.items()
     ]
     print(tabulate(rows, ["Calls", "Fits kept", "Their error over the default's", "At worst"], "github", ".2f"))

@@ -2,8 +2,8 @@
 
 import diffusers
 import torch
-import workloads
 from tabulate import tabulate
+from workloads import settings as workloads
 
 import expsamplers as es
 from expsamplers.evaluation.metrics import mean_error

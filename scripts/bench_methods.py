@@ -1,11 +1,10 @@
 """Where high order wins and loses: error by method and calls, with and without guidance, and under a model's error."""
 
 import torch
-import workloads
 from tabulate import tabulate
+from workloads.settings import SETTINGS
 
 import expsamplers as es
-from expsamplers.evaluation.benchmark import REFERENCE_STEPS
 from expsamplers.evaluation.metrics import mean_error
 from expsamplers.evaluation.samplers import our_samplers
 
@@ -13,8 +12,7 @@ METHODS = ("ddim", "dpm_2", "dpmpp_2m", "unipc_2", "unipc_3")
 
 
 def on_network(name: str, budgets: tuple[int, ...] = (5, 10, 20, 40)) -> str:
-    workload = workloads.SETTINGS[name].workload()
-    reference = workload.run_cached(workload.reference, REFERENCE_STEPS).latents
+    workload, reference = SETTINGS[name].workload(), SETTINGS[name].reference()
     rows = [
         [sampler.name, *(mean_error(workload.run(sampler, steps).latents, reference) for steps in budgets)]
         for sampler in our_samplers(METHODS)

@@ -14,17 +14,18 @@ from typing import Any
 
 import click
 import torch
-import workloads
-from small_model import NETWORKS, SIZE
 from tabulate import tabulate
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, interpolate
+from workloads import settings as workloads
+from workloads.networks import NETWORKS, SIZE
 
 import expsamplers as es
 from expsamplers.core.schedules import DATA
 from expsamplers.evaluation.metrics import mean_error
 
 REFERENCE = {"steps": 80, "method": "unipc_2", "grid": "logistic"}
+SMALL_NETWORKS = ("photos", "latents", "shapes")
 BUDGETS, EDIT_STEPS = (6, 9, 13), (10, 20)
 
 
@@ -91,11 +92,11 @@ def ratios(setting: workloads.Setting, calibration: es.Calibration, for_test: bo
 
 
 @click.command(help=__doc__)
-@click.argument("networks", nargs=-1, type=click.Choice(list(NETWORKS)))
+@click.argument("networks", nargs=-1, type=click.Choice(SMALL_NETWORKS))
 @click.option("--test/--development", "for_test", default=True, help="Which seeds and classes to use.")
 def main(networks: tuple[str, ...], for_test: bool) -> None:
     rows = []
-    for network, kind in itertools.product(networks or NETWORKS, ("epsilon", "flow")):
+    for network, kind in itertools.product(networks or SMALL_NETWORKS, ("epsilon", "flow")):
         settings = [each for each in workloads.SETTINGS.values() if each[:2] == (network, kind)]
         calibration = workloads.profile_of(settings[0])
         columns = defaultdict(list)

@@ -36,7 +36,10 @@ def _guides(pipeline: ast.ClassDef, parameters: list[str]) -> Guides | None:
     source = ast.unparse(pipeline)
     if re.search(r"\b(\w+) \+ \S*guidance_scale \* \(\1 - ", source):  # c + s·(c − u)
         return Guides.FROM_ZERO
-    is_used = any(re.search("guidance_scale|cfg|^gw", factor) for factor in factors) or "guidance_scale=" in source.split("__call__")[-1]
+    is_used = (
+        any(re.search("guidance_scale|cfg|^gw", factor) for factor in factors)
+        or "guidance_scale=" in source.split("__call__")[-1]
+    )
     return Guides.USUALLY if is_used else Guides.BY_INPUT
 
 
@@ -51,8 +54,13 @@ def differences(pipeline: ast.ClassDef) -> Iterator[str]:
         yield f"guides as {guides.name}"
     if bool(re.search(r"deepcopy\(self\.scheduler", source)) > family.steps_copies:
         yield "steps copies of its scheduler"
-    if bool(re.search(r"audio_scheduler|retrieve_timesteps\([^)]*timesteps, sigmas, mu=", source)) > family.keeps_sigmas:
+    if (
+        bool(re.search(r"audio_scheduler|retrieve_timesteps\([^)]*timesteps, sigmas, mu=", source))
+        > family.keeps_sigmas
+    ):
         yield "needs its own sigmas"
+    if "enable_grad" in source and not family.forecast_refusal:
+        yield "follows gradients"
     if family.time_format == "float32" and re.search(r"\bt\.expand\([^\n]*?\)\.to\([^\n]*?dtype\)", source):
         yield "rounds its timesteps to the network's dtype"
     for name in parameters:

@@ -1,11 +1,17 @@
 """Tune the default sampler's constants, and write them to expsamplers/methods/tunings.json.
 
-Adam follows the gradient of the log error through whole runs of 5 to 20 calls, at guidance 1 to 7.5. The constants
-for small latents start from plain values. Those for large latents start from the small ones, and are tuned on canvases.
+Adam follows the gradient of the log error through whole runs of 5 to 20 calls, at guidance 1 to 7.5. It has three
+stages, each of which starts from the result of those before:
+
+  small   For small latents, from plain values: one grid, and the damping with and without guidance.
+  guided  For small latents under guidance: a grid of their own, and the damping again. Stable Diffusion's betas skip
+          this, as SDXL's base and refiner must share a grid at any two scales.
+  large   For large latents, on canvases.
+
 The networks are `photos`, the even classes of `latents`, and CIFAR-10 with and without guidance. `shapes` and
 `transformer` are kept out, and so are the benchmarks' seeds.
 
-On one core, each kind of schedule takes about half an hour for small latents, and ten minutes for large ones.
+On one core, each kind of schedule takes about half an hour for the first stage, and ten minutes for each other.
 """
 
 import json
@@ -24,10 +30,12 @@ import expsamplers as es
 from expsamplers.evaluation.metrics import fine_amplitude
 from expsamplers.methods import default
 
-BUDGETS = {"small": (5, 6, 7, 7, 8, 9, 10, 10, 12, 14, 14, 20), "large": (7, 10, 10, 12, 14, 14, 20)}
-SCALES = {"small": (1.0, 1.0, 2.5, 4.0, 7.5, 7.5), "large": (3.5, 3.5, 7.5)}
+ITERATIONS = {"small": 800, "guided": 160, "large": 240}
+BUDGETS = {"small": (5, 6, 7, 7, 8, 9, 10, 10, 12, 14, 14, 20), "guided": (6, 7, 10, 10, 14)}
+BUDGETS["large"] = (7, 10, 10, 12, 14, 14, 20)
+SCALES = {"small": (1.0, 1.0, 2.5, 4.0, 7.5, 7.5), "guided": (4.0, 7.5), "large": (3.5, 3.5, 7.5)}
 BLOCKS = (4, 8, 8)
-CIFAR_SCALES = (1.0, 1.0, 2.5)
+CIFAR_SCALES = {"small": (1.0, 1.0, 2.5), "guided": (2.5,)}
 CIFAR_SHARE = {"low_top": 0.1, "high_top": 0.35, "pure_noise_top": 0.0}  # an ε network cannot start from pure noise
 
 # σ/α at the ten calls of the grids that were optimised on real weights, by the size of the model's latent. They are
@@ -61,41 +69,42 @@ POSITIVE = {"width", "layout_width", "last_of_ten", "offset", "last_reach", "slo
 
 
 class Constants:
-    """The free constants for one size of latent, as a vector: the unguided ones, and then the guided damping's."""
+    """A stage's free constants as one vector: moves that both corners share, and then moves of the guided one alone."""
 
-    def __init__(self, kind: str, size: str) -> None:
-        self.kind, self.size = kind, size
-        self.schedule, small = SCHEDULES[kind], default.TUNINGS[kind]["small"]
-        if size == "small":
-            unguided, guided = SMALL_GRID | DAMPING, DAMPING
-        else:
-            unguided = {name: small["unguided"][name] for name in SMALL_GRID | DAMPING} | LAYOUT
-            guided = {name: small["guided"][name] for name in DAMPING}
-            if kind != "pure_noise_top":  # nothing published says how these grow beyond SDXL's size
-                del unguided["layout_growth"]
-        self.names = [*unguided, *guided]
-        values = [*unguided.values(), *guided.values()]
-        self.start = np.array([math.log(v) if n in POSITIVE else v for n, v in zip(self.names, values, strict=True)])
+    def __init__(self, kind: str, stage: str) -> None:
+        self.kind, self.stage, self.schedule = kind, stage, SCHEDULES[kind]
+        self.origin = {key: dict(values) for key, values in default.TUNINGS[kind]["small"].items()}
+        self.shared, self.guided = [*SMALL_GRID, *DAMPING], [*DAMPING]
+        if stage == "guided":
+            self.shared, self.guided = [], self.shared
+        # Only for flows does anything published say how the grid grows beyond a large latent.
+        layout = {name: value for name, value in LAYOUT.items() if name != "layout_growth" or kind == "pure_noise_top"}
+        self.shared += layout if stage == "large" else []
+        for values in self.origin.values():
+            values.update({"small": SMALL_GRID | DAMPING, "guided": {}, "large": layout}[stage])
+            if stage == "large":
+                values.update({name: self.origin["unguided"][name] for name in SMALL_GRID})
 
     def corners(self, vector: np.ndarray, digits: int = 15) -> default.Corners:
-        # A step in a damping constant moves the guided value too, as the second part of the vector is added to it.
-        moves = dict(zip(self.names[: -len(DAMPING)], vector - self.start, strict=False))
-        vector = vector + [*[0] * len(moves), *(moves[name] for name in DAMPING)]
-        named = [
-            (name, round(math.exp(value) if name in POSITIVE else float(value), digits))
-            for name, value in zip(self.names, vector, strict=True)
-        ]
+        def moved(values: dict[str, float], names: list[str], moves: np.ndarray) -> dict[str, float]:
+            for name, move in zip(names, moves.tolist(), strict=True):
+                values = values | {name: values[name] * math.exp(move) if name in POSITIVE else values[name] + move}
+            values["layout_share"] = min(max(values["layout_share"], 0.0), 1.0)
+            return {name: round(value, digits) for name, value in values.items()}
+
+        shared, own = np.split(vector, [len(self.shared)])
+        tuned = {key: moved(values, self.shared, shared) for key, values in self.origin.items()}
+        tuned["guided"] = moved(tuned["guided"], self.guided, own)
         stored = default.TUNINGS[self.kind]
-        unguided = {**stored["small"]["unguided"], **dict(named[: len(moves)])}
-        unguided["layout_share"] = min(max(unguided["layout_share"], 0.0), 1.0)
-        if self.size == "small":
-            unguided["layout_centre"] = unguided["centre"]
-        return {**stored, self.size: {"unguided": unguided, "guided": unguided | dict(named[len(moves) :])}}
+        if self.stage == "large":
+            return {**stored, "large": tuned}
+        # Until they are tuned, large latents have the constants of small ones.
+        return {"small": tuned, "large": tuned if stored["large"] == stored["small"] else stored["large"]}
 
     def table(self, vector: np.ndarray, steps: int, scale: float, size: int) -> np.ndarray:
-        grid, method = default.default_for(self.schedule, scale, size, corners=self.corners(vector))
-        levels = [*self.schedule.levels(grid(self.schedule, steps)), self.schedule.clean]
-        return as_table(method.compile(self.schedule, levels))
+        sampler = default.default_for(self.schedule, scale, size, corners=self.corners(vector))
+        levels = [*self.schedule.levels(sampler.grid(self.schedule, steps)), self.schedule.clean]
+        return as_table(sampler.method.compile(self.schedule, levels))
 
     def differentiable_table(self, vector: Tensor, steps: int, scale: float, size: int) -> Tensor:
         """Compiling is cheap, so its derivatives are differences."""
@@ -107,10 +116,10 @@ class Constants:
 
 def distance_from_published(constants: Constants, vector: Tensor) -> Tensor | float:
     """The first call is at the top in any case. A small latent's grid is held near Stable Diffusion's too."""
-    published = PUBLISHED[constants.kind] if constants.size == "large" or constants.kind == "low_top" else {}
+    published = PUBLISHED[constants.kind] if constants.stage == "large" or constants.kind == "low_top" else {}
     distances = []
     for size, ratios in published.items():
-        ours = constants.differentiable_table(vector, 10, 1.0, size if constants.size == "large" else 1)[1:, 0]
+        ours = constants.differentiable_table(vector, 10, 1.0, size if constants.stage == "large" else 1)[1:, 0]
         distances.append((ours.tan().log() - torch.tensor(ratios[1:]).log()).square().mean())
     return sum(distances) / max(len(distances), 1)
 
@@ -118,9 +127,9 @@ def distance_from_published(constants: Constants, vector: Tensor) -> Tensor | fl
 def draw_case(constants: Constants, chance: random.Random) -> tuple[Case, float]:
     """A case, and the guidance scale that the sampler is told."""
     kind, network = constants.kind, chance.choice(["photos", "latents"])
-    if constants.size == "small":
+    if (stage := constants.stage) != "large":
         is_cifar = chance.random() < CIFAR_SHARE[kind]
-        scale = chance.choice(CIFAR_SCALES if is_cifar else SCALES["small"])
+        scale = chance.choice(CIFAR_SCALES[stage] if is_cifar else SCALES[stage])
         return Case(kind, "cifar" if is_cifar else network, scale), scale
     scale = chance.choice(SCALES["large"])
     # Hardly anyone runs a large model unguided. One that is told 1 has guidance built in, as FLUX.1-dev has.
@@ -130,14 +139,15 @@ def draw_case(constants: Constants, chance: random.Random) -> tuple[Case, float]
 
 def tune(constants: Constants, iterations: int) -> default.Corners:
     chance = random.Random(SEED)
-    vector = torch.tensor(constants.start, requires_grad=True)
+    vector = torch.zeros(len(constants.shared + constants.guided), dtype=torch.float64, requires_grad=True)
     optimiser = torch.optim.Adam([vector], lr=0.04, betas=(0.9, 0.99))
     decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, iterations)
     for _ in trange(iterations, mininterval=30, desc=constants.kind):
         case, told_scale = draw_case(constants, chance)
-        steps = chance.choice(BUDGETS[constants.size])
+        steps = chance.choice(BUDGETS[constants.stage])
         noise, labels, reference = examples(case)
-        batch = chance.sample(range(len(noise)), 2 if case.network == "cifar" else 3 if case.block > 1 else 12)
+        images = (2 if case.scale == 1 else 1) if case.network == "cifar" else 3 if case.block > 1 else 12
+        batch = chance.sample(range(len(noise)), images)
         table = constants.differentiable_table(vector, steps, told_scale, noise[0].numel())
         result = run(table, case, noise[batch], labels[batch])
         errors = (result - reference[batch]).flatten(1).square().mean(1).sqrt()
@@ -156,13 +166,13 @@ def tune(constants: Constants, iterations: int) -> default.Corners:
 
 
 @click.command(help=__doc__)
-@click.argument("size", type=click.Choice(["small", "large"]))
+@click.argument("stage", type=click.Choice(list(ITERATIONS)))
 @click.argument("kinds", nargs=-1, type=click.Choice(list(SCHEDULES)))
-@click.option("--iterations", type=int, help="[default: 800 for small latents, and 240 for large ones]")
+@click.option("--iterations", type=int, help=f"[default: {ITERATIONS}]")
 @click.option("--out", type=click.Path(path_type=Path), default=Path(default.__file__).with_name("tunings.json"))
-def main(size: str, kinds: tuple[str, ...], iterations: int | None, out: Path) -> None:
-    for kind in kinds or SCHEDULES:
-        corners = tune(Constants(kind, size), iterations or (800 if size == "small" else 240))
+def main(stage: str, kinds: tuple[str, ...], iterations: int | None, out: Path) -> None:
+    for kind in kinds or [each for each in SCHEDULES if (stage, each) != ("guided", "low_top")]:
+        corners = tune(Constants(kind, stage), iterations or ITERATIONS[stage])
         tunings = json.loads(out.read_bytes()) if out.exists() else default.TUNINGS
         out.write_text(json.dumps(tunings | {kind: corners}, indent=1) + "\n")
 

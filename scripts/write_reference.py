@@ -11,22 +11,34 @@ import expsamplers as es
 PAGE = Path(__file__).parent.parent / "docs" / "api.md"
 SECTIONS = {
     "Pipelines": [
+        "forecast",
+        "Forecast",
         "attach",
         "ExpScheduler",
         *(name for name in es.__all__ if re.fullmatch("Exp.+Scheduler", name)),
         "StepOutput",
     ],
-    "Calibrating and comparing": ["calibrate", "Calibration", "Fit", "Match", "compare", "Comparison", "Measurement"],
+    "Calibrating and comparing": [
+        "calibrate",
+        "Calibration",
+        "Fit",
+        "Match",
+        "KeptPictures",
+        "UnusedCalibrationWarning",
+        "compare",
+        "Comparison",
+        "Measurement",
+    ],
     "Any torch model": ["sample", "invert", "capture", "Step", "Churn", "DynamicThreshold", "StaticClamp"],
     "Guidance": ["Guidance", "ProjectedGuidance", "CFGPlusPlus"],
-    "k-diffusion": ["k_sampler", "k_sigmas", "KSampler"],
+    "k-diffusion": ["k_forecast", "k_sampler", "k_sigmas", "KSampler"],
     "Schedules": ["ContinuousVP", "DiscreteVP", "EDM", "FlowMatching", "Schedule", "Level"],
     "Solvers and plans": ["register_method", "Method", "Multistep", "RungeKutta", "Plan", "Row"],
     "Toys": [f"toys.{name}" for name in ("Gaussian", "GaussianMixture", "TwoPoints", "WithError")],
 }
 # Methods that the package's own layers call, and users need not.
 PLUMBING = re.compile(
-    "_.*|configure|serve|settings|.*tables?|check.*|covers_.*|plan_for|of|is_singular|regular_span|variable"
+    "_.*|configure|serve|settings|.*tables?|check.*|covers_.*|plan_for|profile_for|take_note|of|is_singular|regular_span|variable"
 )
 
 
@@ -73,7 +85,8 @@ def page() -> str:
             value = getattr(es.toys if "." in name else es, name.removeprefix("toys."))
             parts += [
                 f"### `{name}`",
-                *[f"`{signature(name, value)}`"] * (name not in ("StepOutput", "KSampler", "Schedule")),
+                *[f"`{signature(name, value)}`"]
+                * (name not in ("StepOutput", "KSampler", "Schedule", "Forecast", "UnusedCalibrationWarning")),
                 as_markdown(value),
             ]
             if inspect.isclass(value) and (listed := "\n".join(members(value, shown))):

@@ -4,6 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from expsamplers.planning import forecasts, planner
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 diffusers.utils.logging.set_verbosity_error()
@@ -24,3 +26,13 @@ def text_model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def image_model(tmp_path_factory):
     return local_models.image_pipeline(tmp_path_factory.mktemp("image"))
+
+
+@pytest.fixture
+def always_keep(monkeypatch):
+    """Two runs of a random network need not beat the default; these tests are about the plumbing."""
+    monkeypatch.setattr("expsamplers.calibration.checks.LEAST_FIT_GAIN", 0)
+    monkeypatch.setattr("expsamplers.planning.calibration.LEAST_GAIN", 0)
+    yield
+    planner._remembered_plan.cache_clear()
+    forecasts.choose_forecast.cache_clear()

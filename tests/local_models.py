@@ -73,7 +73,7 @@ _VAE_NAMES = [
 ]
 
 
-def single_file(folder, path, *marks):
+def single_file(folder, path, *marks, metadata=None, network_only=False):
     """The tiny Stable Diffusion pipeline in `folder`, as one checkpoint with the original names."""
     pipe, tensors = diffusers.DiffusionPipeline.from_pretrained(folder), {mark: torch.zeros(0) for mark in marks}
     parts = [
@@ -81,12 +81,12 @@ def single_file(folder, path, *marks):
         ("first_stage_model.", pipe.vae, _VAE_NAMES),
         ("cond_stage_model.transformer.text_model.", pipe.text_encoder, [(r"^text_model\.", "")]),
     ]
-    for prefix, network, renamings in parts:
+    for prefix, network, renamings in parts[: 1 if network_only else None]:
         for name, tensor in network.state_dict().items():
             for pattern, replacement in renamings:
                 name = re.sub(pattern, replacement, name)
             tensors[prefix + name] = tensor
-    save_file(tensors, path)
+    save_file(tensors, path, metadata)
     return path
 
 

@@ -6,10 +6,10 @@ import sys
 from unittest import mock
 
 import pytest
-from workloads import small
 import torch
 from tiny_pipelines import run
 from torch.utils._python_dispatch import TorchDispatchMode
+from workloads import small
 
 import expsamplers as es
 from expsamplers.cli import main

@@ -13,7 +13,20 @@ import pytest
 import expsamplers as es
 
 PACKAGE = Path(es.__file__).parent
-LAYERS = ["core", "methods", "planning", "runtime", "pipelines", "calibration", "toys", "kdiffusion", "scheduler", "evaluation"]
+LAYERS = [
+    "core",
+    "methods",
+    "planning",
+    "runtime",
+    "pipelines",
+    "calibration",
+    "toys",
+    "kdiffusion",
+    "comfyui",
+    "scheduler",
+    "forecasting",
+    "evaluation",
+]
 LAYERS += ["api", "cli", "__main__", "__init__"]
 FIRST_TO_IMPORT = {"torch": "runtime", "diffusers": "scheduler", "matplotlib": "evaluation", "click": "cli"}
 MODULES = pytest.mark.parametrize(
@@ -50,21 +63,32 @@ def test_a_module_leaves_the_private_names_of_the_others_alone(path):
 
     assert [name for name in imported_names(path) if name[0] == "expsamplers" and re.match("_[^_]", name[-1])] == []
     foreign = private_attributes(path, is_own=False) - private_attributes(path, is_own=True)
-    assert foreign <= {"_replace", "_asdict", "_progress_bar_config", "_getframe"}  # Python's and diffusers'
+    assert foreign <= {
+        "_replace",
+        "_asdict",
+        "_progress_bar_config",
+        "_getframe",
+        "_call_impl",
+    }  # Python's and diffusers'
 
 
 def test_few_modules_lie_outside_a_folder():
     assert len([path for path in PACKAGE.glob("*.py") if not path.stem.startswith("__")]) <= 4
 
 
-def test_a_bare_model_needs_no_diffusers():
+def test_what_a_host_uses_needs_none_of_the_libraries_that_it_may_pin():
     program = """
-import sys, torch, expsamplers as es
-schedule = es.ContinuousVP()
-es.calibrate(es.toys.Gaussian(schedule), 2, images=2, schedule=schedule, like=torch.zeros(1, 4))
-assert "diffusers" not in sys.modules
+import sys
+absent = "diffusers transformers PIL click matplotlib tabulate accelerate peft safetensors xxhash huggingface_hub yaml"
+sys.modules.update(dict.fromkeys(absent.split()))
+import torch, expsamplers as es, expsamplers.comfyui
+schedule, x = es.EDM(), torch.zeros(1, 4)
+model = es.toys.Gaussian(schedule, "x0")
+es.calibrate(model, match_steps=3, images=2, schedule=schedule, like=x, prediction="x0")
+es.sample(model, x, schedule=schedule, steps=3, prediction="x0")
+es.k_forecast(es.k_sampler("euler"))(model, x, es.k_sigmas(12))
 """
-    subprocess.run([sys.executable, "-c", program], check=True)
+    subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
 
 
 def test_the_version_is_the_installed_one():

@@ -5,16 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from workloads import small
 import torch
 from support import SD, denoise, mixture, noise, rms, small_error, toy_calibration, watched
 from tiny_pipelines import BUILDERS, UNUSUAL, run
+from workloads import small
 
 import expsamplers as es
 from expsamplers.calibration import checks, measuring, rows
 from expsamplers.calibration.reference import subset
 from expsamplers.planning import calibration as planning
-from expsamplers.planning import planner
 
 SCHEDULE = es.ExpScheduler(**SD).schedule
 LABELS, NULL = torch.arange(6), torch.tensor(-1)
@@ -22,15 +21,6 @@ LABELS, NULL = torch.arange(6), torch.tensor(-1)
 
 def calibrate(pipe, call, steps=4, **options):
     return es.calibrate(pipe, steps, [call], **{"images": 2, "progress": False, **options})
-
-
-@pytest.fixture
-def always_keep(monkeypatch):
-    """Two runs of a random network need not beat the default; these tests are about the plumbing."""
-    monkeypatch.setattr(checks, "LEAST_FIT_GAIN", 0)
-    monkeypatch.setattr(planning, "LEAST_GAIN", 0)
-    yield
-    planner._remembered_plan.cache_clear()
 
 
 @functools.cache
@@ -56,7 +46,8 @@ def test_a_profile_alone_serves_other_counts_within_its_cost():
     assert (calibration.latent_shape, calibration.guidance, calibration.fits) == ((3, 16, 16), (1.0,), ())
     for steps in (6, 9):
         assert small_error("flow", 1.0, steps, calibration=calibration) < 0.85 * small_error("flow", 1.0, steps)
-    assert small_error("flow", 7.5, 5, calibration=calibration) == small_error("flow", 7.5, 5)
+    with pytest.warns(es.UnusedCalibrationWarning):
+        assert small_error("flow", 7.5, 5, calibration=calibration) == small_error("flow", 7.5, 5)
 
 
 def test_a_guided_fit_from_two_batches_beats_the_default_on_unseen_seeds():
@@ -102,12 +93,14 @@ def test_a_derived_plan_beats_the_default_on_any_request_between_the_scales(requ
     ],
 )
 def test_a_request_outside_what_was_measured_gets_the_default_and_the_reason(options, steps, shape, reason):
-    results = []
-    for calibration in (None, two_scales()[1]):
-        scheduler = es.ExpScheduler(**SD, **options, calibration=calibration)
+    def picture(scheduler):
         scheduler.set_timesteps(steps)
-        results.append(denoise(scheduler, lambda x, t: x.sin(), noise(2, *shape)))
-    assert torch.equal(*results)
+        return denoise(scheduler, lambda x, t: x.sin(), noise(2, *shape))
+
+    scheduler = es.ExpScheduler(**SD, **options, calibration=two_scales()[1])
+    with pytest.warns(es.UnusedCalibrationWarning, match=reason):
+        assert torch.equal(picture(scheduler), picture(es.ExpScheduler(**SD, **options)))
+    picture(scheduler)  # a second warning would be an error
     assert reason in scheduler.plan.reason
 
 

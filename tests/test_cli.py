@@ -3,6 +3,7 @@
 import functools
 import json
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -19,6 +20,7 @@ from support import command, toy_calibration
 from tiny_pipelines import BUILDERS
 
 import expsamplers as es
+from expsamplers.cli.editing import read_picture
 
 
 def pictures(folder):
@@ -181,6 +183,7 @@ def test_a_killed_job_is_finished_by_two_processes(image_model, tmp_path):
     assert_same_pictures(tmp_path / "whole", tmp_path / "shared")
 
 
+@pytest.mark.usefixtures("always_keep")
 def test_calibrate_then_generate_and_compare(text_model, tmp_path, capsys):
     model, file = ["--model", text_model], tmp_path / "fits" / "tiny.json"
     assert command("calibrate", *model, "--steps", "2", "--num-images", 2, "--out", file) == 0
@@ -218,9 +221,12 @@ def test_match_steps_ends_with_a_sentence_and_a_line_of_code_that_generate_follo
     monkeypatch.setattr(diffusers.UNet2DModel, "forward", lambda _, x, t: types.SimpleNamespace(sample=model(x, t)))
     job, file = ["--model", tmp_path / "model"], tmp_path / "c.json"
     assert command("calibrate", *job, "--match-steps", 20, "--out", file) == 0
-    *_, sentence, code = capsys.readouterr().out.splitlines()
+    *_, sentence, distance, kept, code, forecast_code = capsys.readouterr().out.splitlines()
     steps = es.Calibration.load(file).match.steps
     assert sentence.startswith(f"{steps} calls match your DDPMScheduler (without its noise, unclipped) at 20 calls")
+    assert "from your own" in distance
+    assert kept.startswith("A forecast with speedup=")
+    exec(f"{forecast_code}.remove()", {"es": es, "pipe": pipe})
     exec(code, {"es": es, "pipe": pipe})
     assert pipe.scheduler.config.calibration["match"]["steps"] == steps < 20
     assert command("generate", *job, "--calibration", file, "--out", tmp_path) == 0
@@ -281,3 +287,56 @@ def test_generate_edits_a_picture_as_the_pipeline_does(masked, text_model, tmp_p
         "a fox", image, strength=0.5, num_inference_steps=6, generator=torch.Generator().manual_seed(0), **call
     )
     assert np.array_equal(Image.open(pictures(tmp_path)[0]), expected.images[0])
+
+
+def test_generate_with_a_speedup_keeps_the_models_own_scheduler(text_model, tmp_path, capsys):
+    job = ["generate", "--model", text_model, "--prompt", "a fox", "--steps", 12]
+    for speedup in (1, 3):
+        assert command(*job, "--speedup", speedup, "--out", tmp_path / str(speedup)) == 0
+    assert "4 model calls in 13 steps" in capsys.readouterr().err
+    pipe = diffusers.DiffusionPipeline.from_pretrained(text_model)
+    own = pipe("a fox", num_inference_steps=12, generator=[torch.Generator().manual_seed(0)]).images[0]
+    assert Image.open(pictures(tmp_path / "1")[0]).tobytes() == own.tobytes()
+    assert command(*job, "--speedup", 3, "--method", "euler", "--out", tmp_path) == 1
+
+
+def test_distilled_is_followed_by_generate_and_refused_by_calibrate(text_model, tmp_path, capsys):
+    model = ["--model", text_model, "--prompt", "a fox", "--distilled"]
+    assert command("generate", *model, "--steps", 1, "--out", tmp_path) == 0
+    assert Image.open(pictures(tmp_path)[0]).text["plan"].endswith("the model is distilled")
+    assert command("calibrate", *model, "--out", tmp_path / "c.json") == 1
+    assert "is distilled" in capsys.readouterr().err
+
+
+@pytest.mark.usefixtures("always_keep")
+def test_a_calibration_in_the_models_folder_is_used(image_model, tmp_path):
+    model = shutil.copytree(image_model, tmp_path / "model")
+    assert (
+        command("calibrate", "--model", model, "--steps", 3, "--num-images", 2, "--out", model / "calibration.json")
+        == 0
+    )
+    assert command("generate", "--model", model, "--out", tmp_path) == 0
+    assert Image.open(pictures(tmp_path)[0]).text["plan"].startswith("the fitted plan")
+
+
+def test_guidance_that_the_pipeline_would_ignore_is_an_error(text_model, tmp_path, capsys):
+    assert command("generate", "--model", text_model, "--prompt", "a", "--guidance", 0.5, "--out", tmp_path) == 1
+    assert "for none at all" in capsys.readouterr().err
+
+
+def test_a_name_that_cannot_be_written_fails_before_the_model_loads(tmp_path, capsys):
+    assert command("calibrate", "--model", tmp_path / "absent", "--out", tmp_path / ("c" * 300)) == 1
+    assert ("cannot write" in capsys.readouterr().err, list(tmp_path.iterdir())) == (True, [])
+
+
+@pytest.mark.parametrize(
+    ("mode", "suffix"),
+    [("I;16", "png"), ("I;16", "tiff"), ("I", "tiff"), ("F", "tiff"), ("LA", "png"), ("P", "png"), ("CMYK", "tiff")],
+)
+def test_a_grey_picture_reads_alike_in_every_mode(mode, suffix, tmp_path):
+    grey = np.array([[0, 64], [128, 255]], dtype=np.uint8)
+    deep = {"I;16": grey.astype(np.uint16) * 257, "I": grey.astype(np.int32) * 257, "F": grey.astype(np.float32) / 255}
+    (Image.fromarray(deep[mode]) if mode in deep else Image.fromarray(grey).convert(mode)).save(
+        tmp_path / f"grey.{suffix}"
+    )
+    assert (np.asarray(read_picture(tmp_path / f"grey.{suffix}")) == grey[..., None]).all()

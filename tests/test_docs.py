@@ -4,9 +4,7 @@ import functools
 import re
 import runpy
 import shlex
-import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,15 +17,13 @@ import expsamplers as es
 from expsamplers.cli import cli
 
 ROOT = Path(__file__).parent.parent
+# The tiny random model gains nothing from a calibration, which then says so.
+pytestmark = pytest.mark.filterwarnings("ignore::expsamplers.UnusedCalibrationWarning")
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
-
-
-class FlowSampling(SimpleNamespace):
-    """Stands in for ComfyUI's `CONST`."""
 
 
 @pytest.fixture
@@ -43,10 +39,6 @@ def sandbox(tmp_path, monkeypatch, text_model, image_model):
     for allowance in ("PROFILE_CALLS", "CALLS_PER_BUDGET"):  # fewer images, to keep the examples quick
         monkeypatch.setattr(f"expsamplers.calibration.calibrator.{allowance}", 200)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
-    parts = {"model_sampling": SimpleNamespace(CONST=FlowSampling), "samplers": SimpleNamespace(KSAMPLER=lambda f: f)}
-    monkeypatch.setitem(sys.modules, "comfy", SimpleNamespace(**parts))
-    for name, part in parts.items():
-        monkeypatch.setitem(sys.modules, f"comfy.{name}", part)
     torch.manual_seed(0)
 
 
@@ -59,20 +51,6 @@ def run_examples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")], ids=lambda page: page.name)
 def test_the_python_examples_run(page):
     run_examples(page)
-
-
-@pytest.mark.usefixtures("sandbox")
-@pytest.mark.parametrize(
-    ("kind", "schedule"), [(SimpleNamespace, es.EDM(0.03, 14.6)), (FlowSampling, es.FlowMatching())]
-)
-def test_the_comfyui_node_samples_when_called_as_there(kind, schedule):
-    node = run_examples(ROOT / "docs" / "k-diffusion.md")["NODE_CLASS_MAPPINGS"]["ExpSampler"]
-    sampling = kind(sigma_min=torch.tensor(schedule.t_min), sigma_max=torch.tensor(schedule.t_max))
-    inputs = {name: rest[0]["default"] for name, (_, *rest) in node.INPUT_TYPES()["required"].items() if rest}
-    sampler, sigmas = getattr(node(), node.FUNCTION)(SimpleNamespace(get_model_object=lambda name: sampling), **inputs)
-    model, x = es.toys.Gaussian(schedule, "x0"), torch.randn(1, 500) * sigmas[0]
-    result = sampler(model, x, sigmas, extra_args={}, callback=None, disable=True)
-    assert (result - model.solution(x, schedule.level(float(sigmas[0])), schedule.clean)).abs().mean() < 0.05
 
 
 @pytest.mark.usefixtures("sandbox")

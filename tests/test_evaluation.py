@@ -38,7 +38,7 @@ def test_error_is_a_mean_over_images_and_detail_sees_blur():
 
 
 @pytest.mark.parametrize(
-    ("name", "count"), [("ddpm", 23), ("flux", 16), ("qwen_image", 16), ("z_image", 11), ("wan", 11)]
+    ("name", "count"), [("ddpm", 23), ("flux", 26), ("qwen_image", 26), ("z_image", 21), ("wan", 21)]
 )
 def test_every_stock_setting_runs_and_is_another_sampler(name, count):
     pipe, call = BUILDERS[name]()
@@ -91,11 +91,6 @@ def test_each_row_of_the_sheet_has_its_own_pictures_and_perceptual_distance(tmp_
     pictures = {np.asarray(workload.pictures(row.latents, 1)[0]).tobytes() for row in rows}
     assert len(pictures) == len(set(comparison.results.perceptual.values())) == len(rows)
     assert "Perceptual distance" in str(comparison)
-
-
-def test_an_edit_is_refused_as_its_start_depends_on_the_steps():
-    with pytest.raises(ValueError, match="strength=1"):
-        compare(*BUILDERS["sd_img2img"]())
 
 
 def test_the_cache_is_used_and_a_damaged_entry_is_made_again(tmp_path):

@@ -103,7 +103,11 @@ def test_an_ordinary_network_gives_stocks_picture(name):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *((name, {}) for name in STOCK_CLASSES if not any(word in name for word in ("Inverse", "Flow", "SDE", "EDM"))),
+        *(
+            (name, {})
+            for name in STOCK_CLASSES
+            if not any(word in name for word in ("Inverse", "Flow", "SDE", "SASolver", "EDM"))
+        ),
         ("DPMSolverMultistepScheduler", {"use_karras_sigmas": True, "solver_order": 3}),
         ("DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"}),
         ("EulerDiscreteScheduler", {"prediction_type": "v_prediction", "timestep_spacing": "trailing"}),
@@ -116,6 +120,15 @@ def test_each_stock_scheduler_is_imitated(name, options):
     expected = run(pipe, call)
     es.attach(pipe)
     assert rms(run(pipe, call) - expected) < 2e-4 * rms(expected)
+
+
+def test_a_scheduler_that_no_plan_can_imitate_gets_first_order_with_noise_on_its_levels():
+    stock = diffusers.SASolverScheduler(**TURBO)
+    scheduler = es.ExpScheduler.from_config(stock.config)
+    for each in (stock, scheduler):
+        each.set_timesteps(6)
+    assert torch.equal(scheduler.timesteps, stock.timesteps)
+    assert (scheduler.plan.depth, scheduler.plan.rows[0].c > 0) == (1, True)
 
 
 @pytest.mark.parametrize("method", [None, "ddim"])
@@ -160,7 +173,10 @@ def test_a_trailing_config_counts_only_without_real_guidance(guidance, is_stocks
 
 def test_an_edit_in_a_loop_of_ones_own_is_judged_by_its_calls():
     results = []
-    for scheduler in (stock := diffusers.DDIMScheduler(**TURBO, clip_sample=False), es.ExpScheduler.from_config(stock.config)):
+    for scheduler in (
+        stock := diffusers.DDIMScheduler(**TURBO, clip_sample=False),
+        es.ExpScheduler.from_config(stock.config),
+    ):
         scheduler.set_timesteps(20)
         timesteps = scheduler.timesteps[16:]
         if hasattr(scheduler, "set_begin_index"):
@@ -182,7 +198,9 @@ def test_turbos_ancestral_noise_is_kept(options):
     stock, results = diffusers.EulerAncestralDiscreteScheduler(**TURBO), []
     for scheduler in (stock, es.ExpScheduler.from_config(stock.config, **options)):
         scheduler.set_timesteps(4)
-        results.append(denoise(scheduler, lambda x, t: x.sin(), noise() * scheduler.init_noise_sigma, generator=seeded(1)))
+        results.append(
+            denoise(scheduler, lambda x, t: x.sin(), noise() * scheduler.init_noise_sigma, generator=seeded(1))
+        )
     assert rms(results[0] - results[1]) < 1e-4 * rms(results[0])
 
 
@@ -192,6 +210,7 @@ def mean_flow(pipe):
 
 def declared(pipe):
     pipe.register_to_config(is_distilled=True)
+    pipe.maybe_free_model_hooks = lambda: None  # it would look for a component of that name
 
 
 def named_so(pipe):

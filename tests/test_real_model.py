@@ -1,10 +1,10 @@
 """On google/ddpm-cifar10-32. Run with `pytest -m real_model`."""
 
-from workloads import cifar
 import numpy as np
 import pytest
 from PIL import Image
 from support import command
+from workloads import cifar
 
 from expsamplers.evaluation.metrics import mean_error
 from expsamplers.evaluation.pipeline_workload import PipelineWorkload

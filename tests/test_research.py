@@ -54,7 +54,7 @@ def test_the_scale_is_found_where_the_front_ends_keep_it():
     def denoiser(x, sigma, cond_scale=None):
         return x.tanh()
 
-    x, sigmas = noise(), es.k_sigmas(6)
+    x, sigmas = noise(), es.k_sigmas(12)
     told = es.k_sampler(guidance=1.5)(denoiser, x, sigmas)
     assert not torch.equal(es.k_sampler()(denoiser, x, sigmas), told)
     assert torch.equal(es.k_sampler()(denoiser, x, sigmas, extra_args={"cond_scale": 1.5}), told)
@@ -72,7 +72,7 @@ def test_sigmas_run_from_any_first_level_to_any_last(flow):
 @pytest.mark.parametrize(
     ("action", "cause"),
     [
-        (lambda: es.k_sampler("DPM++ 2M Karras"), "k_sigmas"),
+        (lambda: es.k_sampler("DPM++ 2M Karras"), r"k_sampler\('dpmpp_2m'\) with k_sigmas\(steps, grid='karras'\)"),
         (lambda: es.k_sampler(calibration=toy_calibration(), flow=True), "flow=False"),
         (lambda: es.k_sampler(flow=True)(None, noise(), [14.6, 0]), "at most 1"),
         (lambda: es.k_sampler()(None, noise(), [1, 2, 0]), "decreasing"),

@@ -33,8 +33,9 @@ def test_it_comes_from_a_folder_or_the_hub_and_a_mistyped_path_stays_here(tmp_pa
     )
     for source in (tmp_path, "someone/sd1.5-calibration", "someone/fits/sd/v2.json"):
         assert es.Calibration.load(source) == toy_calibration()
-    with pytest.raises(FileNotFoundError):
-        es.Calibration.load("fits/missing.json")
+    for mistyped in ("fits/missing.json", "models/sd15/mine.json", "runs/sd15/calibration.json"):
+        with pytest.raises(FileNotFoundError, match=mistyped):
+            es.Calibration.load(mistyped)
     assert asked == [("someone/sd1.5-calibration", "calibration.json"), ("someone/fits", "sd/v2.json")]
 
 

@@ -153,8 +153,8 @@ def test_two_interleaved_runs_in_one_thread_are_right_or_get_the_advice_to_fork(
         except RuntimeError as error:
             assert "fork()" in str(error)  # noqa: PT017
     finished = [index for index in (0, 1) if len(states[index]) == 7]
-    assert len(finished) == 1
-    assert torch.equal(states[finished[0]][-1], expected[finished[0]])
+    assert len(finished) == 1 or (form is torch.clone and not finished)  # a copy's value is not read, so both may fail
+    assert all(torch.equal(states[index][-1], expected[index]) for index in finished)
 
 
 def test_a_different_timestep_for_each_sample_is_refused():

@@ -468,6 +468,108 @@ def ltx_condition():
     return pipe, {**_text(mask="prompt_attention_mask"), "height": 32, "width": 32, "num_frames": 1}
 
 
+# Pipelines that `attach` refuses, and `forecast` serves
+
+FORECAST_ONLY = {}
+
+
+def _forecast_only(make):
+    FORECAST_ONLY[make.__name__] = _builder(make)
+    return BUILDERS.pop(make.__name__)
+
+
+@_forecast_only
+def cogvideox():
+    sizes = {"sample_width": 4, "sample_height": 4, "sample_frames": 5, "max_text_seq_length": 5, "time_embed_dim": 4}
+    model = df.CogVideoXTransformer3DModel(
+        num_attention_heads=2,
+        attention_head_dim=8,
+        in_channels=4,
+        out_channels=4,
+        text_embed_dim=WIDTH,
+        num_layers=1,
+        **sizes,
+    )
+    scheduler = df.CogVideoXDDIMScheduler(
+        prediction_type="v_prediction", rescale_betas_zero_snr=True, timestep_spacing="trailing", clip_sample=False
+    )
+    pipe = df.CogVideoXPipeline(transformer=model, scheduler=scheduler, **_absent("vae", "tokenizer", "text_encoder"))
+    return pipe, {**_text(), "height": 32, "width": 32, "num_frames": 5}
+
+
+@_forecast_only
+def cogvideox_dpm():
+    """Its `step` takes other arguments, in another order."""
+    pipe, call = cogvideox()
+    pipe.scheduler = df.CogVideoXDPMScheduler.from_config(pipe.scheduler.config)
+    return pipe, call
+
+
+@_forecast_only
+def stable_video():
+    unet = df.UNetSpatioTemporalConditionModel(
+        block_out_channels=(32, 32),
+        layers_per_block=1,
+        down_block_types=("DownBlockSpatioTemporal",) * 2,
+        up_block_types=("UpBlockSpatioTemporal",) * 2,
+        cross_attention_dim=WIDTH,
+        num_attention_heads=2,
+        addition_time_embed_dim=4,
+        projection_class_embeddings_input_dim=12,
+    )
+    levels = {"sigma_min": 0.002, "sigma_max": 700.0, "use_karras_sigmas": True, "timestep_type": "continuous"}
+    scheduler = df.EulerDiscreteScheduler(**SD_BETAS, **levels, prediction_type="v_prediction")
+    pipe = df.StableVideoDiffusionPipeline(_vae(), None, unet, scheduler, None)
+    pipe._encode_image = lambda *_: torch.ones(2, 1, WIDTH)
+    return pipe, {"image": _picture(), "height": 16, "width": 16, "num_frames": 2}
+
+
+@_forecast_only
+def hidream():
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 8, "axes_dims_rope": (4, 2, 2), "max_resolution": (4, 4)}
+    model = df.HiDreamImageTransformer2DModel(
+        patch_size=2, in_channels=4, num_layers=1, num_single_layers=1, caption_channels=[WIDTH, WIDTH],
+        text_emb_dim=WIDTH, llama_layers=(0, 1), **sizes,
+    )  # fmt: skip
+    encoders = [f"{part}{number}" for part in ("text_encoder", "tokenizer") for number in ("", "_2", "_3", "_4")]
+    scheduler = df.FlowMatchEulerDiscreteScheduler(shift=3.0)
+    pipe = df.HiDreamImagePipeline(transformer=model, scheduler=scheduler, **_absent("vae", *encoders))
+    pipe.default_sample_size = 4
+    call = {"prompt_embeds_t5": torch.randn(1, 5, WIDTH), "prompt_embeds_llama3": torch.randn(2, 1, 5, WIDTH)}
+    call["pooled_prompt_embeds"] = torch.randn(1, WIDTH)
+    return pipe, call | {f"negative_{name}": -value for name, value in call.items()}
+
+
+class _Permissive(torch.nn.Module):
+    """Cosmos will not run without a safety checker. The tests give it embeddings, and decode nothing."""
+
+    device, dtype = torch.device("cpu"), torch.float32
+
+
+def _cosmos_parts():
+    model = df.CosmosTransformer3DModel(
+        in_channels=4, out_channels=4, num_attention_heads=2, attention_head_dim=12, num_layers=1,
+        text_embed_dim=WIDTH, adaln_lora_dim=4, max_size=(4, 16, 16), concat_padding_mask=False,
+    )  # fmt: skip
+    return {"transformer": model, "safety_checker": _Permissive(), **_absent("vae", "text_encoder", "tokenizer")}
+
+
+@_forecast_only
+def cosmos():
+    """Steps twice on each output."""
+    pipe = df.CosmosTextToWorldPipeline(
+        scheduler=df.EDMEulerScheduler(final_sigmas_type="sigma_min"), **_cosmos_parts()
+    )
+    return pipe, {**_text(), "height": 32, "width": 32, "num_frames": 1}
+
+
+@_forecast_only
+def cosmos2():
+    """Steps x0 + σ·ε with the flow's scheduler."""
+    scheduler = df.FlowMatchEulerDiscreteScheduler(use_karras_sigmas=True)
+    return df.Cosmos2TextToImagePipeline(scheduler=scheduler, **_cosmos_parts()), {**_text(), "height": 32, "width": 32}
+
+
 def tested_classes():
     names = {type(build()[0]).__name__ for build in (BUILDERS | UNUSUAL).values()}
     return names - {"ModularPipeline"} | {"StableDiffusionXLModularPipeline"}

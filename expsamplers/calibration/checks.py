@@ -44,5 +44,7 @@ def fit_passes(check: Check, checks: Sequence[Check], steps: int) -> bool:
     gains = np.concatenate([np.log(each.default / each.ours) for each in checks])
     weights = np.concatenate([np.full(len(each.ours), each.weight_at(check.guidance)) for each in checks])
     standard_error = gains.std(ddof=1) * np.linalg.norm(weights) / weights.sum()
-    safe_gain = math.exp(np.average(gains, weights=weights) - np.interp(steps, _DOUBTFUL_STEPS, (0, 1)) * standard_error)
+    safe_gain = math.exp(
+        np.average(gains, weights=weights) - np.interp(steps, _DOUBTFUL_STEPS, (0, 1)) * standard_error
+    )
     return min(check.gain, safe_gain) >= LEAST_FIT_GAIN

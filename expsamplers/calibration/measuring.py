@@ -10,10 +10,10 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from expsamplers.calibration.checks import Check
 from expsamplers.calibration.profiling import Observation, make_profile
+from expsamplers.calibration.progress import Progress
 from expsamplers.calibration.reference import Trajectory, typical
 from expsamplers.calibration.rows import RowFit
 from expsamplers.calibration.runner import Runner
@@ -36,7 +36,7 @@ _FEWER_SHORT_STEPS = (8,)  # where large batches would leave too few runs to che
 _GRID_TRIALS = (ASSUMED, ASSUMED._replace(caution=0.0, leap=0.0, softness=0.05))  # the safe grid and the bold one
 _FIT_PASSES = len(_GRID_TRIALS) + 2  # then the better one kept out, and the default
 _PILOTS = 4  # tries at the references' grid
-_FAR = 2.5  # a grid that lies off the model's levels by more than this factor is moved
+_FAR = 7.0  # a grid that lies off the model's levels by more than this factor is moved
 
 _default_plan = partial(choose_plan, solver=Solver())
 
@@ -48,8 +48,8 @@ class Measurer:
         largest: The largest budget that will be fitted, which sets the length of the references.
     """
 
-    def __init__(self, runner: Runner, group: Group, seed: int, largest: int, bar: tqdm) -> None:
-        self._runner, self._seed, self._bar = runner, seed, bar
+    def __init__(self, runner: Runner, group: Group, seed: int, largest: int, progress: Progress) -> None:
+        self._runner, self._seed, self._progress = runner, seed, progress
         self._scale, self._calls = group
         self._reference_steps = max(_REFERENCE_STEPS, 3 * largest)
         self._data_scale = 1.0
@@ -60,7 +60,7 @@ class Measurer:
     def _run(
         self, run: int, steps: int, choose: Callable[[Request], Plan], rows: RowSource | None = None
     ) -> Trajectory:
-        trajectory = Trajectory()
+        trajectory = Trajectory(self._progress.count)
 
         def recorded(request: Request) -> Plan:
             self._request = request
@@ -71,14 +71,13 @@ class Measurer:
         self._runner.run(
             self._calls[run % len(self._calls)], self._seed + run, Trial(steps, recorded, trajectory, rows)
         )
-        self._bar.update(steps)
         return trajectory
 
     def _located_plan(self, request: Request) -> Plan:
         """The default's, for data of the scale that the pilot runs found."""
-        grid, method = default_for(request.schedule, request.guidance, request.size, self._data_scale)
-        times = request.dictated_times if request.is_dictated else grid(request.schedule, request.steps)
-        return method.compile(request.schedule, request.levels(times))
+        default = default_for(request.schedule, request.guidance, request.size, self._data_scale)
+        times = request.dictated_times if request.is_dictated else default.grid(request.schedule, request.steps)
+        return default.method.compile(request.schedule, request.levels(times))
 
     def _pilot(self) -> int:
         """Make the first reference, again and again until its grid lies where x0 moves. Return the tries."""
@@ -96,8 +95,8 @@ class Measurer:
         """All share the first one's levels, although a flow's shift may differ from call to call."""
         return self._run(run, self._reference_steps, lambda _: self.references[0].plan)
 
-    def profile(self, allowance: int, budgets: Sequence[int], images: int | None) -> tuple[Profile, dict[int, Check]]:
-        """Measure a profile, and check it at some budgets, on as many images as `allowance` pays for."""
+    def prepare(self, allowance: int, budgets: Sequence[int], images: int | None) -> int:
+        """Make the pilot run, and settle on as many runs as `allowance` pays for. Return the calls that are to come."""
         spare_calls = (self._pilot() - 1) * self._reference_steps
         batch, short_steps = self.references[0].shape[0], _SHORT_STEPS
         short_passes = 2 if self._data_scale == 1 else 3
@@ -111,9 +110,16 @@ class Measurer:
         # Many calls are thinned out evenly, and the fresh runs take those in between.
         count = len(self._calls)
         if 2 * runs <= count:
-            self._calls = [self._calls[(2 * run + half) * count // (2 * runs)] for half in (0, 1) for run in range(runs)]
+            self._calls = [
+                self._calls[(2 * run + half) * count // (2 * runs)] for half in (0, 1) for run in range(runs)
+            ]
         confirming = self._reference_steps + 2 * sum(budgets) if budgets else 0
-        self._bar.total = self._bar.n - self._reference_steps + runs * (cost(short_steps) + confirming)
+        self._runs, self._short_steps = runs, short_steps
+        return runs * (cost(short_steps) + confirming) - self._reference_steps
+
+    def profile(self) -> tuple[Profile, dict[int, Check]]:
+        """Measure a profile, and check it at some budgets."""
+        runs, short_steps = self._runs, self._short_steps
         self.references += [self._reference(run) for run in range(1, runs)]
 
         short_plans: dict[int, Plan] = {}
@@ -155,7 +161,9 @@ class Measurer:
         def trial(assumed: Assumptions) -> tuple[RowFit, float]:
             fit = RowFit(derive_levels(profile, request, assumed))
             blank = fit.plan()
-            errors = (self._errors(run, steps, lambda _: blank, fit.rows_for(run, self.references[run])) for run in runs)
+            errors = (
+                self._errors(run, steps, lambda _: blank, fit.rows_for(run, self.references[run])) for run in runs
+            )
             return fit, typical(errors)
 
         best, _ = min(map(trial, _GRID_TRIALS), key=lambda result: result[1])
@@ -165,7 +173,9 @@ class Measurer:
 
         plan = best.plan()
         kept_out = [self._errors(run, steps, partial(without, run)) for run in runs]
-        check = Check(self._scale, default, np.concatenate([*kept_out, self._errors_of(fresh_runs, steps, lambda _: plan)]))
+        check = Check(
+            self._scale, default, np.concatenate([*kept_out, self._errors_of(fresh_runs, steps, lambda _: plan)])
+        )
         times, alphas, sigmas = zip(*plan.levels[:-1], strict=True)
         rows, levels = tuple((row.a, *row.b) for row in plan.rows), tuple(zip(alphas, sigmas, strict=True))
         return Fit(steps, times, rows, typical([check.ours]), typical([default]), self._scale, levels), check

@@ -1,6 +1,6 @@
 """Reference runs, recorded on a fixed subset of coordinates: enough to fit scalars, and small for any latent."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 import numpy as np
@@ -36,12 +36,16 @@ class Trajectory:
     At each call it holds the unit state and the predicted x0, and at the end the result twice.
     """
 
+    def __init__(self, on_call: Callable[[], object]) -> None:
+        self._on_call = on_call
+
     def follow(self, plan: Plan) -> Plan:
         """Take note of the run's plan, which comes before its first call."""
         self.plan, self.angles = plan, np.array([level.angle for level in plan.levels])
         return plan
 
     def __call__(self, call: int, x: Tensor, x0: Tensor, result: Tensor) -> None:
+        self._on_call()
         state = subset(x) / self.plan.levels[call].norm
         if call == 0:
             # One block for the run. Small arrays kept from each step would pin gigabytes of freed latents in the heap.

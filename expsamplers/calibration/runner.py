@@ -1,7 +1,7 @@
 """How a calibration makes runs of a model, and how that is done for a bare one."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -21,6 +21,7 @@ from expsamplers.runtime.trial import Trial
 Arguments = Mapping[str, Any]
 """The keyword arguments of one call of a pipeline, or of a bare model."""
 
+_LIKE = "the index of its shape"  # no keyword can have this name
 _RESERVED = ("timesteps", "sigmas", "latents", "denoising_start", "denoising_end")
 
 
@@ -47,30 +48,50 @@ class Runner(Protocol):
 
 @dataclass(frozen=True)
 class ModelRunner:
-    """A run is `sample()` on noise with the shape, dtype and device of `like`.
+    """A run is `sample()` on noise with the shape, dtype and device of one of `likes`.
 
-    The arguments are keywords of the model; for a `Guidance`, they replace its attributes.
+    The arguments are keywords of the model; for a `Guidance`, they replace its attributes. `guidance` is the scale of
+    a model that guides without being one.
     """
 
     model: Model
-    like: Tensor
+    likes: tuple[Tensor, ...]
     schedule: Schedule
     prediction: str
     threshold: Threshold | None
     time_format: str
+    guidance: float | None = None
 
     architecture = None
 
+    def at_each_shape(self, calls: Sequence[Arguments]) -> list[Arguments]:
+        """As many calls as shapes are taken in pairs. Otherwise each call is made at each shape."""
+        if len(self.likes) == 1:
+            return list(calls)
+        if len(calls) == len(self.likes):
+            return [{**call, _LIKE: index} for index, call in enumerate(calls)]
+        return [{**call, _LIKE: index} for index in range(len(self.likes)) for call in calls]
+
+    def of_one_shape(self, calls: Sequence[Arguments]) -> list[Arguments]:
+        """Those that have the last one's shape."""
+        return [call for call in calls if call.get(_LIKE) == calls[-1].get(_LIKE)]
+
+    def model_for(self, arguments: Arguments) -> Model:
+        keywords = {name: value for name, value in arguments.items() if name != _LIKE}
+        if isinstance(self.model, Guidance):
+            return replace(self.model, **keywords)
+        return functools.partial(self.model, **keywords) if keywords else self.model
+
+    def noise_for(self, arguments: Arguments, seed: int) -> Tensor:
+        like = self.likes[arguments.get(_LIKE, 0)]
+        return torch.randn(like.shape, generator=torch.Generator().manual_seed(seed)).to(like)
+
     def run(self, arguments: Arguments, seed: int, trial: Trial) -> None:
-        model = self.model
-        if isinstance(model, Guidance):
-            model = replace(model, **arguments)
-        elif arguments:
-            model = functools.partial(model, **arguments)
-        request = Request(self.schedule, trial.steps, guidance=guidance_of(model), size=self.like[0].numel())
+        model, noise = self.model_for(arguments), self.noise_for(arguments, seed)
+        guidance = guidance_of(model) if self.guidance is None else self.guidance
+        request = Request(self.schedule, trial.steps, guidance=guidance, size=noise[0].numel())
         plan = trial.choose(replace(request, time_format=self.time_format))
         engine = Engine(plan, self.schedule, self.prediction, self.threshold, trial.observer, trial.rows)
-        noise = torch.randn(self.like.shape, generator=torch.Generator().manual_seed(seed)).to(self.like)
         with torch.no_grad():
             x = noise * self.schedule.noise_scale(plan.levels[0])
             loop.run(engine, model, x, self.time_format == "int64", NoiseSource(seed))

@@ -10,6 +10,7 @@ from expsamplers.cli import options
 from expsamplers.cli.prompts import CALIBRATION_PROMPTS
 
 _GUIDANCE_SPREAD = (0.6, 1.0, 1.3)  # times the pipeline's own default
+_UNPROMPTED_BATCH = 2  # models without text are small, and a batch runs faster for each picture
 
 
 @click.command()
@@ -24,6 +25,7 @@ _GUIDANCE_SPREAD = (0.6, 1.0, 1.3)  # times the pipeline's own default
     type=options.COUNT,
     help="Find the fewest calls that match the model's own scheduler at this many steps.",
 )
+@click.option("--psnr", type=options.NUMBER, help="How close a forecast must keep your pictures, in dB. [default: 30]")
 @options.FRAMES
 @click.option(
     "--num-images", type=options.COUNT, help="Reference images for each scale. [default: what the usual cost buys]"
@@ -37,6 +39,7 @@ def calibrate(
     steps: list[int],
     profile_only: bool,
     match_steps: int | None,
+    psnr: float | None,
     num_frames: int | None,
     num_images: int | None,
     seed: int,
@@ -47,8 +50,9 @@ def calibrate(
     names_steps = click.get_current_context().get_parameter_source("steps") != ParameterSource.DEFAULT
     if profile_only and (names_steps or match_steps):
         raise ValueError("--profile-only fits no plan, so it takes no --steps or --match-steps")
-    options.refuse_existing(out)
-    options.prepare_folder(out.parent)
+    if psnr is not None and not match_steps:
+        raise ValueError("--psnr judges a match, so it needs --match-steps")
+    options.prepare_file(out)
 
     from expsamplers import api
     from expsamplers.cli.model_options import ModelOptions, memory_advice
@@ -65,15 +69,18 @@ def calibrate(
         scales = [round(usual.get(name, chosen.default_of(name)) * factor, 2) for factor in _GUIDANCE_SPREAD]
     # Three rounds at least, as --match-steps keeps the last third of the calls out, and each part needs every scale.
     count = max(len(texts), 3 * len(scales))
-    calls = [chosen.call([texts[index * len(texts) // count]], scales[index % len(scales)]) for index in range(count)]
+    batch = _UNPROMPTED_BATCH if texts[0] is None else 1
+    calls = [chosen.call([texts[n * len(texts) // count]] * batch, scales[n % len(scales)]) for n in range(count)]
     budgets = steps if names_steps or not (profile_only or match_steps) else ()
+    chosen.declare_distilled()
     chosen.move_to_device()
     with memory_advice():
-        calibration = api.calibrate(chosen.pipe, budgets, calls, match_steps=match_steps, images=num_images, seed=seed)
+        judging: dict[str, Any] = {"match_steps": match_steps, **({} if psnr is None else {"psnr": psnr})}
+        calibration = api.calibrate(chosen.pipe, budgets, calls, images=num_images, seed=seed, **judging)
     written = write_new(out, as_bytes(calibration.to_dict()))
     click.echo(f"Wrote {written}" + f", as {out} appeared meanwhile" * (written != out))
     click.echo(calibration)
-    if calibration.match and calibration.match.saves_calls:
-        click.echo(
-            f"es.attach(pipe, calibration={str(written)!r})  # then num_inference_steps={calibration.match.steps}"
-        )
+    if (match := calibration.match) and match.saves_calls:
+        click.echo(f"es.attach(pipe, calibration={str(written)!r})  # then num_inference_steps={match.steps}")
+    if match and match.forecast and match.forecast.speedup > 1:
+        click.echo(f"es.forecast(pipe, speedup={match.forecast.speedup:g}, calibration={str(written)!r})")

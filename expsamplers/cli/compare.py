@@ -14,6 +14,7 @@ from expsamplers.cli.prompts import COMPARISON_PROMPTS
 @click.option("--guidance", type=options.NUMBER, help="The guidance scale. [default: the model's]")
 @options.list_option("--steps", options.COUNT, "5,10", "The budgets of model calls.")
 @options.list_option("--method", click.STRING, None, 'More samplers of ours to run, such as "DPM++ 3M Karras".')
+@options.list_option("--speedup", options.NUMBER, None, "The forecasts to run. [default: 2,3]")
 @options.CALIBRATION
 @click.option("--baseline-steps", type=options.COUNT, default=30, help="The steps of the model's own scheduler.")
 @click.option("--full", is_flag=True, help="Run every stock setting, not only a short list.")
@@ -31,6 +32,7 @@ def compare(
     guidance: float | None,
     steps: list[int],
     method: list[str],
+    speedup: list[float],
     calibration: str | None,
     baseline_steps: int,
     full: bool,
@@ -50,8 +52,8 @@ def compare(
     from expsamplers.evaluation.samplers import our_samplers
     from expsamplers.planning.calibration import as_calibration
 
-    measured = as_calibration(calibration)
-    our_samplers(method)  # a misspelt name fails here, before the model loads
+    as_calibration(calibration)  # a bad file fails here, before the model loads
+    our_samplers(method)
     cache = cache or platformdirs.user_cache_path("expsamplers")
     for folder in (out, cache):
         options.prepare_folder(folder)
@@ -64,13 +66,15 @@ def compare(
     prompts = [texts[index % len(texts)] for index in range(num_images)]
     size = batch_size or (8 if texts[0] is None else 1)
     calls = [chosen.call(prompts[start : start + size], guidance) for start in range(0, num_images, size)]
+    chosen.declare_distilled()
     chosen.move_to_device()
     with memory_advice("a smaller --batch-size"):
         comparison = api.compare(
             chosen.pipe,
             steps,
             calls,
-            calibration=measured,
+            calibration=calibration or (None if model["distilled"] else chosen.own_calibration()),
+            speedups=speedup or None,
             baseline_steps=baseline_steps,
             methods=method,
             full=full,
@@ -79,6 +83,6 @@ def compare(
             seed=seed,
             cache=cache,
         )
-    click.echo(comparison)
     comparison.about = {"model": click.format_filename(chosen.name), "calls": calls, "seed": seed}
-    click.echo(f"Wrote {', '.join(map(str, comparison.save(out)))}")
+    click.echo(f"Wrote {', '.join(map(str, comparison.save(out)))}\n")
+    click.echo(comparison)

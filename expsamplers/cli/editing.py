@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import numpy as np
 from diffusers import AutoPipelineForImage2Image, AutoPipelineForInpainting
 from PIL import Image, ImageOps
 
@@ -15,7 +16,12 @@ _MULTIPLE = 16  # every VAE and patch size divides it
 def read_picture(path: Path) -> Image.Image:
     """Upright, as a viewer shows it, and on black where it is transparent."""
     with Image.open(path) as file:
-        picture = ImageOps.exif_transpose(file).convert("RGBA")
+        picture = ImageOps.exif_transpose(file)
+    if picture.mode.startswith(("I", "F")):  # grey in 16 bits or in floats, which Pillow would clip at 255
+        picture = Image.fromarray(
+            (np.asarray(picture) * (255 if picture.mode == "F" else 1 / 257)).clip(0, 255).round().astype("uint8")
+        )
+    picture = picture.convert("RGBA")
     return Image.alpha_composite(Image.new("RGBA", picture.size, "black"), picture).convert("RGB")
 
 

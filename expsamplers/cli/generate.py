@@ -12,9 +12,14 @@ from expsamplers.cli.options import COUNT, EXISTING_FILE, FOLDER, MAX_PICTURES, 
 @click.command()
 @options.model_options
 @click.option("--guidance", type=NUMBER, help="The guidance scale. [default: the model's]")
-@click.option("--steps", type=COUNT, help="Model calls per image. [default: what a calibration recommends, else 20]")
+@click.option(
+    "--steps",
+    type=COUNT,
+    help="Model calls per image; with --speedup, steps. [default: what a calibration recommends, else 20]",
+)
 @click.option("--method", help='Such as dpmpp_2m or "DPM++ 2M Karras". [default: chosen for the model]')
 @click.option("--grid", help="Such as karras or trailing. [default: chosen for the model]")
+@click.option("--speedup", type=NUMBER, help="Keep the model's own scheduler and steps, and forecast its model calls.")
 @options.CALIBRATION
 @click.option("--image", type=EXISTING_FILE, help="A picture to edit.")
 @click.option("--mask", type=EXISTING_FILE, help="White where --image is to be repainted.")
@@ -34,6 +39,7 @@ def generate(
     steps: int | None,
     method: str | None,
     grid: str | None,
+    speedup: float | None,
     calibration: str | None,
     image: Path | None,
     mask: Path | None,
@@ -49,12 +55,16 @@ def generate(
     """Make pictures: one PNG each, and a contact sheet."""
     from expsamplers.core.grids import check_steps
     from expsamplers.planning.calibration import as_calibration
+    from expsamplers.planning.forecasts import check_speedup
     from expsamplers.planning.names import resolve_names
 
     if calibration and (method or grid):
         raise ValueError("a calibration chooses its own method and grid; give --calibration, or --method and --grid")
     if not image and (mask or strength):
         raise ValueError("--mask and --strength need an --image to edit")
+    if speedup is not None and (method or grid or model["distilled"]):
+        raise ValueError("--speedup keeps the model's own scheduler, so it takes no --method, --grid or --distilled")
+    check_speedup(1 if speedup is None else speedup)
     check_steps(steps or 1)
     method, grid = resolve_names(method, grid)
     choices = {"method": method, "grid": grid, "calibration": as_calibration(calibration)}
@@ -69,7 +79,8 @@ def generate(
         raise ValueError(f"one job makes at most {MAX_PICTURES:,} pictures; split the prompts")
     if image:
         prepare_edit(chosen, read_picture(image), read_picture(mask) if mask else None, strength)
-    job = PictureJob(
-        chosen, {name: value for name, value in choices.items() if value}, steps, guidance, seed, num_images, out
-    )
+    if not (any(choices.values()) or chosen.distilled):
+        choices["calibration"] = chosen.own_calibration()
+    solver = {name: value for name, value in (choices | {"distilled": chosen.distilled}).items() if value is not None}
+    job = PictureJob(chosen, solver, speedup, steps, guidance, seed, num_images, out)
     job.run(batch_size or (1 if chosen.texts else 8), resume, compile_network)

@@ -1,8 +1,9 @@
-"""Loading a pipeline from the Hub, a folder or a single file, with any LoRAs, through diffusers' own loaders."""
+"""Loading a pipeline from the Hub, a folder or a single file, through diffusers' own loaders."""
 
+import importlib
 import re
 import warnings
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,21 @@ import diffusers
 import huggingface_hub
 import torch
 from diffusers import DiffusionPipeline
-from diffusers.loaders.single_file_utils import fetch_diffusers_config, load_single_file_checkpoint
+from diffusers.loaders.single_file_utils import (
+    SingleFileComponentError,
+    fetch_diffusers_config,
+    load_single_file_checkpoint,
+)
 from diffusers.utils import logging as diffusers_logging
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from huggingface_hub.utils import enable_progress_bars
 from transformers.utils import logging as transformers_logging
+
+from expsamplers.cli.declarations import PREDICTIONS, declared_config
+
+
+class _LoadingError(ValueError):
+    """It names what could not be loaded, and why."""
 
 
 @contextmanager
@@ -37,12 +48,14 @@ def quiet() -> Iterator[None]:
 
 
 @contextmanager
-def _loading(what: str) -> Iterator[None]:
+def loading(what: str) -> Iterator[None]:
     try:
         with quiet():
             yield
+    except _LoadingError as error:  # of one of its parts
+        raise _LoadingError(f"for {what}, {error}") from error
     except Exception as error:  # the Hub, JSON, safetensors and torch each have their own
-        raise ValueError(f"cannot load {what}: {_cause(error)}") from error
+        raise _LoadingError(f"cannot load {what}: {_cause(error)}") from error
 
 
 def _cause(error: BaseException) -> str:
@@ -85,70 +98,94 @@ def _only_variant(files: Iterable[str]) -> str | None:
     return next(iter(needed), None)
 
 
+def _files_in(folder: Path) -> list[str]:
+    return [path.relative_to(folder).as_posix() for path in folder.glob("*/*")]
+
+
+def _repository_files(name: str) -> list[str]:
+    """As the Hub lists them, or with no network, those that were downloaded."""
+    try:
+        return huggingface_hub.list_repo_files(name)
+    except Exception:  # being offline has another class in each HTTP library
+        if not isinstance(index := huggingface_hub.try_to_load_from_cache(name, "model_index.json"), str):
+            raise
+        return _files_in(Path(index).parent)
+
+
+def local_file(name: str) -> Path:
+    """A path, or "owner/repository/path/to/file" or its address on the Hub, which is downloaded."""
+    address = re.fullmatch(r"https://(?:huggingface\.co|hf\.co)/([^/]+/[^/]+)/(?:blob|resolve)/([^/]+)/([^?]+).*", name)
+    if address:
+        return Path(huggingface_hub.hf_hub_download(address[1], address[3], revision=address[2]))
+    path, named = Path(name), re.fullmatch(r"(\w[\w.-]*/[\w.-]+)/(.+)", name)
+    if path.is_file():
+        return path
+    if not named or Path(path.parts[0]).exists() or path.parts[0].casefold() == "models":
+        raise ValueError("there is no such file")
+    return Path(huggingface_hub.hf_hub_download(named[1], named[2]))
+
+
 def _from_folder_or_hub(name: str, variant: str | None, device: torch.device, dtype: torch.dtype | None) -> Any:
     folder = Path(name)
     if folder.exists() and not (folder / "model_index.json").exists():
         raise ValueError("it is not a folder with a model_index.json")
     dtype = dtype or _choose_dtype(device, DiffusionPipeline.load_config(name))
     if folder.exists():
-        variant = variant or _only_variant(path.relative_to(folder).as_posix() for path in folder.glob("*/*"))
+        variant = variant or _only_variant(_files_in(folder))
     try:
         return DiffusionPipeline.from_pretrained(name, dtype=dtype, variant=variant)
     except OSError:
-        if variant or folder.exists() or not (variant := _only_variant(huggingface_hub.list_repo_files(name))):
+        if variant or folder.exists() or not (variant := _only_variant(_repository_files(name))):
             raise
         return DiffusionPipeline.from_pretrained(name, dtype=dtype, variant=variant)
 
 
-def _from_single_file(name: str, config: str | None, device: torch.device, dtype: torch.dtype | None) -> Any:
-    checkpoint = load_single_file_checkpoint(name)
+def _from_single_file(
+    path: Path, config: str | None, prediction: str | None, device: torch.device, dtype: torch.dtype | None
+) -> tuple[Any, dict[str, Any]]:
+    """The pipeline, and what the file declares for its scheduler. Parts that the file lacks come from `config`."""
+    checkpoint = load_single_file_checkpoint(str(path))
     config = config or fetch_diffusers_config(checkpoint)["pretrained_model_name_or_path"]
-    # Trainers mark these with empty tensors, which diffusers passes over.
-    marks: dict[str, dict[str, Any]] = {
-        "v_pred": {"prediction_type": "v_prediction"},
-        "ztsnr": {"rescale_betas_zero_snr": True},
-    }
-    facts = {key: value for mark, fact in marks.items() if mark in checkpoint for key, value in fact.items()}
+    declared = declared_config(path, checkpoint.keys(), prediction)
     del checkpoint
-    components = DiffusionPipeline.load_config(config)
-    pipeline_class = getattr(diffusers, components["_class_name"])
-    pipe = pipeline_class.from_single_file(name, config=config, dtype=dtype or _choose_dtype(device, components))
-    if facts:
-        pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, **facts)
-        pipe.scheduler.register_to_config(**facts)
-    return pipe
+    with loading(f"its configs from {config}"):
+        components = DiffusionPipeline.load_config(config)
+    pipeline_class, dtype = getattr(diffusers, components["_class_name"]), dtype or _choose_dtype(device, components)
+    parts: dict[str, Any] = {}
+    while True:
+        try:
+            return pipeline_class.from_single_file(str(path), config=config, dtype=dtype, **parts), declared
+        except SingleFileComponentError as error:
+            missing = re.search(r"^(\w+) = \w+\.from_pretrained", str(error), re.MULTILINE)
+            if not missing or missing[1] in (*parts, "unet", "transformer"):
+                raise
+            library, class_name = components[missing[1]]
+            with loading(f"the {missing[1]}, which the file does not hold, from {config}"):
+                part_class = getattr(importlib.import_module(library), class_name)
+                parts[missing[1]] = part_class.from_pretrained(config, subfolder=missing[1], dtype=dtype)
 
 
 def load_pipeline(
-    name: str, variant: str | None, config: str | None, device: torch.device, dtype: torch.dtype | None
+    name: str,
+    variant: str | None,
+    config: str | None,
+    device: torch.device,
+    dtype: torch.dtype | None,
+    prediction: str | None = None,
 ) -> Any:
     """The pipeline, still on the CPU. Without a `dtype`, it takes the one that suits `device`."""
-    is_file = Path(name).is_file() or name.casefold().endswith((".safetensors", ".ckpt"))
+    is_file = Path(name).is_file() or name.casefold().partition("?")[0].endswith((".safetensors", ".ckpt"))
     if (variant and is_file) or (config and not is_file):
         raise ValueError("--variant is for a folder or a repository, and --config for a single file")
-    with _loading(f"the model {name}"):
-        if is_file and not (Path(name).is_file() or name.startswith("https://")):
-            raise ValueError("there is no such file")
-        return (
-            _from_single_file(name, config, device, dtype)
-            if is_file
-            else _from_folder_or_hub(name, variant, device, dtype)
-        )
-
-
-def apply_loras(pipe: Any, loras: Sequence[tuple[str, float]]) -> None:
-    """Merge each LoRA into the weights, so that it costs nothing at each call."""
-    for source, weight in loras:
-        with _loading(f"the LoRA {source}"):
-            if not hasattr(pipe, "load_lora_weights"):
-                raise ValueError(f"a {type(pipe).__name__} takes none")
-            path = Path(source)
-            if not path.exists() and path.suffix == ".safetensors" and source.count("/") != 2:
-                raise ValueError("there is no such file")
-            # The last part of a path, or of "owner/name/file.safetensors", names the file.
-            named = {"weight_name": path.name} if path.is_file() or path.suffix == ".safetensors" else {}
-            pipe.load_lora_weights(str(path.parent) if named else source, adapter_name="lora", **named)
-            if not any(pipe.get_list_adapters().values()):
-                raise ValueError("none of its layers is in this model")
-            pipe.fuse_lora(lora_scale=weight)
-            pipe.unload_lora_weights()
+    with loading(f"the model {name}"):
+        if is_file:
+            pipe, declared = _from_single_file(local_file(name), config, prediction, device, dtype)
+        else:
+            pipe, declared = _from_folder_or_hub(name, variant, device, dtype), {}
+            declared |= {"prediction_type": PREDICTIONS[prediction]} if prediction else {}
+        if declared:
+            if "beta_start" not in pipe.scheduler.config:
+                raise ValueError(f"{', '.join(declared)} cannot be set for a {type(pipe.scheduler).__name__}")
+            pipe.scheduler = type(pipe.scheduler).from_config(pipe.scheduler.config, **declared)
+            pipe.scheduler.register_to_config(**declared)
+        return pipe

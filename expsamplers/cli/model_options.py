@@ -11,12 +11,16 @@ from typing import Any
 
 import torch
 
-from expsamplers.cli.loading import apply_loras, load_pipeline
+from expsamplers.cli.loading import load_pipeline
+from expsamplers.cli.loras import apply_loras
 from expsamplers.cli.options import IMAGE_MODEL, TEXT_MODEL
 from expsamplers.cli.prompts import read_prompts
 from expsamplers.pipelines.calls import read_call
 from expsamplers.pipelines.families import Guides
 from expsamplers.pipelines.traits import accepts, parameters_of, traits_of
+from expsamplers.planning.calibration import Calibration
+from expsamplers.planning.codec import FILE_NAME
+from expsamplers.scheduler.attaching import attach
 
 
 @contextmanager
@@ -48,6 +52,8 @@ class ModelOptions:
     device: str | None
     dtype: str | None
     offload: bool
+    prediction: str | None = None
+    distilled: bool | None = None
     inputs: dict[str, tuple[str, Any]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -76,10 +82,20 @@ class ModelOptions:
     def pipe(self) -> Any:
         """The pipeline, loaded. It is on the CPU until `move_to_device`."""
         dtype = getattr(torch, self.dtype) if self.dtype else None
-        pipe = load_pipeline(self.name, self.variant, self.config, self._device, dtype)
+        pipe = load_pipeline(self.name, self.variant, self.config, self._device, dtype, self.prediction)
         apply_loras(pipe, self.lora)
         pipe.set_progress_bar_config(disable=True)
         return pipe
+
+    def own_calibration(self) -> Calibration | None:
+        """The calibration.json in the model's folder, if there is one."""
+        path = Path(self.name, FILE_NAME)
+        return Calibration.load(path) if path.is_file() else None
+
+    def declare_distilled(self) -> None:
+        """Tell the scheduler what --distilled says, for a command that does not attach by itself."""
+        if self.distilled is not None:
+            attach(self.pipe, distilled=self.distilled)
 
     def move_to_device(self) -> None:
         with memory_advice():
@@ -118,6 +134,7 @@ class ModelOptions:
         pipe, kind = self.pipe, type(self.pipe).__name__
         if prompts[0] is None and accepts(pipe, "prompt"):
             raise ValueError(f"{self.name} is a text model: give --prompt or --prompts")
+        is_embedded = traits_of(pipe).embeds_guidance
         scale_name, scale, negative = self._guidance_inputs(guidance)
         given = {
             "prompt": ("--prompt", None if prompts[0] is None else list(prompts)),
@@ -133,6 +150,8 @@ class ModelOptions:
                 raise ValueError(f"{self.name} is a {kind}, which takes no {given[name][0]}")
         if self.negative_prompt is not None and self.effective_guidance(call) == 1:
             raise ValueError("--negative-prompt has no effect without guidance; raise --guidance, or leave it out")
+        if guidance is not None and 0 < guidance < 1 and self.effective_guidance(call) == 1 and not is_embedded:
+            raise ValueError(f"a {kind} takes --guidance {guidance:g} for none at all; give 1, or more")
         if (guidance or 1) > 1 and pipe.config.get("is_distilled"):
             raise ValueError(f"{self.name} is distilled, so --guidance has no effect on it")
         if ("width" in call) != ("height" in call) and hasattr(pipe, "unet"):  # SD would drop the one that was given

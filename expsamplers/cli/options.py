@@ -72,6 +72,16 @@ def model_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--lora", type=LORA, multiple=True, help="A LoRA's file or Hub id, and its weight. May be repeated."
         ),
+        click.option(
+            "--prediction",
+            type=click.Choice(["epsilon", "v", "x0"], case_sensitive=False),
+            help="What the network predicts. [default: what the model declares]",
+        ),
+        click.option(
+            "--distilled/--not-distilled",
+            default=None,
+            help="Whether the model or its LoRA is distilled for few steps. [default: a short unguided run may be]",
+        ),
         click.option("--prompt", type=TEXT, help="The text to draw."),
         click.option("--prompts", type=EXISTING_FILE, help="A UTF-8 file with one prompt a line."),
         click.option("--negative-prompt", type=TEXT, help="What guidance steers away from."),
@@ -99,8 +109,13 @@ def prepare_folder(folder: Path) -> None:
         raise ValueError(f"cannot write to the folder {folder}: {error.strerror}") from error
 
 
-def refuse_existing(*paths: Path) -> None:
-    """Nothing that a command writes replaces a file."""
-    for path in paths:
-        if path.exists():
-            raise ValueError(f"{path} exists already; choose another --out")
+def prepare_file(path: Path) -> None:
+    """Find out now, not after the sampling, whether a new file can have this name. Nothing is ever replaced."""
+    prepare_folder(path.parent)
+    try:
+        path.touch(exist_ok=False)
+        path.unlink()
+    except FileExistsError as error:
+        raise ValueError(f"{path} exists already; choose another --out") from error
+    except OSError as error:
+        raise ValueError(f"cannot write the file {path}: {error.strerror}") from error

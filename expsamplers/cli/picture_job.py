@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -18,6 +19,8 @@ from expsamplers.cli.picture_check import PictureCheck
 from expsamplers.core.files import write_atomically
 from expsamplers.evaluation.fingerprint import fingerprint
 from expsamplers.evaluation.pictures import contact_sheet, png_bytes, thumbnail
+from expsamplers.evaluation.rivals import watching_steps
+from expsamplers.forecasting.handle import forecast
 from expsamplers.pipelines.calls import read_call
 from expsamplers.pipelines.traits import accepts
 from expsamplers.scheduler.attaching import attach
@@ -33,6 +36,7 @@ class PictureJob:
 
     options: ModelOptions
     solver: dict[str, Any]
+    speedup: float | None
     steps: int | None
     guidance: float | None
     seed: int
@@ -46,9 +50,20 @@ class PictureJob:
         self.total = self.per_prompt * (len(options.texts) or 1)
         self.rank, self.processes = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         call = options.call([self._prompt(0)], self.guidance)  # a bad option fails here, before any work
-        scheduler = attach(pipe, **self.solver)
-        config, calibration = scheduler.config, scheduler.settings.solver.calibration
-        self._steps = self.steps or (calibration and calibration.recommended_steps) or _USUAL_STEPS
+        sampler: dict[str, Any]
+        if self.speedup is None:
+            solver = attach(pipe, **self.solver).settings.solver
+            calibration, self._forecast = solver.calibration, None
+            self._steps = self.steps or (calibration and calibration.recommended_steps) or _USUAL_STEPS
+            sampler = {
+                "method": solver.method or ("calibrated" if calibration else "default"),
+                "grid": solver.grid or "default",
+            }
+        else:
+            calibration, sampler = self.solver.get("calibration"), {"speedup": self.speedup}
+            self._forecast = forecast(pipe, self.speedup, calibration)
+            matched = calibration and calibration.match and calibration.match.baseline_calls
+            self._steps = self.steps or matched or options.default_of("num_inference_steps") or _USUAL_STEPS
         self._calls = max(1, int(self._steps * read_call(pipe, call).strength))
         edit = [call.get(name) for name in ("image", "mask_image")]
         self._shared_settings = {
@@ -56,9 +71,8 @@ class PictureJob:
             "negative_prompt": options.negative_prompt,
             "guidance": self.guidance,
             "steps": self._steps,
-            "method": config["method"] or ("calibrated" if calibration else "default"),
-            "grid": config["grid"] or "default",
-            "calibration": calibration and config["calibration"]["sha256"],
+            **sampler,
+            "calibration": calibration and calibration.to_dict()["sha256"],
             "width": options.width,
             "height": options.height,
             "dtype": options.dtype,
@@ -67,16 +81,17 @@ class PictureJob:
         }
         self._shared_digest = fingerprint(self._shared_settings)
 
+    @property
+    def _reason(self) -> str:
+        return self._forecast.reason if self._forecast else self.options.pipe.scheduler.plan.reason
+
     def _prompt(self, index: int) -> str | None:
         return self.options.texts[index // self.per_prompt] if self.options.texts else None
 
     def _metadata(self, index: int) -> dict[str, str]:
         """The model's name and the plan only describe the picture: they are no part of its file name."""
-        plan, loras = (
-            self.options.pipe.scheduler.plan,
-            ", ".join(f"{name}:{weight:g}" for name, weight in self.options.lora),
-        )
-        notes = {"model": self.options.name, "lora": loras or None, "plan": plan.reason}
+        loras = ", ".join(f"{name}:{weight:g}" for name, weight in self.options.lora)
+        notes = {"model": self.options.name, "lora": loras or None, "plan": self._reason}
         settings = {"prompt": self._prompt(index), "seed": self.seed + index, **self._shared_settings, **notes}
         return {
             name: str(value).encode(errors="replace").decode() for name, value in settings.items() if value is not None
@@ -123,8 +138,8 @@ class PictureJob:
                         write_atomically(
                             self._path(index), png_bytes(picture, self._metadata(index)), writer="generate"
                         )
-        if self._shared_settings["calibration"]:
-            click.echo(f"Ran {self.options.pipe.scheduler.plan.reason}.", err=True)
+        if self._shared_settings["calibration"] or self._forecast or "distilled" in self._reason:
+            click.echo(f"Plan: {self._reason}.", err=True)
         return faults
 
     def _sample(self, batch: list[int], bar: tqdm) -> list[Image.Image | str]:
@@ -134,13 +149,16 @@ class PictureJob:
         call |= {name: [call[name]] * len(batch) for name in ("image", "mask_image") if name in call}
         if accepts(pipe, "output_type"):
             call["output_type"] = "pil"
-        with PictureCheck(pipe, len(batch)) as check:
+        with PictureCheck(pipe, len(batch)) as check, ExitStack() as context:
 
             def on_step(state: torch.Tensor) -> None:
                 check.latents = state
                 bar.update(len(batch))
 
-            attach(pipe, seed=seeds).on_step = on_step
+            if self._forecast:
+                context.enter_context(watching_steps(pipe.scheduler, on_step))
+            else:
+                attach(pipe, seed=seeds).on_step = on_step
             # Generators on the CPU give the same noise on every kind of device.
             generators = [torch.Generator().manual_seed(seed) for seed in seeds]
             return check.judge(pipe(**call, num_inference_steps=self._steps, generator=generators))

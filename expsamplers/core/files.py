@@ -8,7 +8,7 @@ from pathlib import Path
 
 def write_atomically(path: Path, content: bytes, writer: str | None = None) -> None:
     """Write beside `path`, then rename. A `writer` that comes back under its name reuses what a kill left behind."""
-    partial = path.with_name(f".{path.name}.{writer or uuid.uuid4().hex}.partial")
+    partial = path.with_name(f".{path.name[:50]}.{writer or uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
             file.write(content)
@@ -28,5 +28,9 @@ def write_new(path: Path, content: bytes) -> Path:
             break
         except FileExistsError:
             free = path.with_stem(f"{path.stem}-{number}")
-    write_atomically(free, content)
+    try:
+        write_atomically(free, content)
+    except BaseException:
+        free.unlink()
+        raise
     return free

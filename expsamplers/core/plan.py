@@ -24,12 +24,14 @@ class Row:
 class Plan:
     """Row i takes a state at `levels[i]`, where the model was called, to one at `levels[i + 1]`.
 
-    `reason` says, in a sentence, what kind of plan this is and why it was chosen.
+    `reason` says, in a sentence, what kind of plan this is and why it was chosen. If a calibration was given and
+    does not serve the request, `unused_calibration` says why.
     """
 
     levels: tuple[Level, ...]
     rows: tuple[Row, ...]
     reason: str = ""
+    unused_calibration: str | None = None
 
     def __post_init__(self) -> None:
         if not self.rows or len(self.levels) != len(self.rows) + 1:

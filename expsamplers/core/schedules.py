@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -116,6 +116,15 @@ class Schedule(ABC):
         """Where this schedule's model wants evenly spaced times to go."""
         return t
 
+    def model_time(self, t: Any) -> Any:
+        """From a level's time to the model's, or back. They differ only for a model that counts from the noise."""
+        return t
+
+    @property
+    def usual_prediction(self) -> str:
+        """What a model is taken to return, unless its user says."""
+        return "epsilon"
+
     def noise_scale(self, level: Level) -> float:
         """What unit noise is multiplied by to start a run at `level`."""
         return 1.0
@@ -144,6 +153,14 @@ class Schedule(ABC):
                 "this schedule starts at zero SNR, where ε equals the input and says nothing about the image: "
                 "the model must predict v, x0 or the flow"
             )
+
+
+def check_schedule(schedule: object) -> None:
+    if not isinstance(schedule, Schedule):
+        raise TypeError(
+            f"schedule must be one of ours, such as DiscreteVP or FlowMatching, not a {type(schedule).__name__}. For a "
+            "diffusers scheduler, pass the schedule and the prediction of ExpScheduler.from_config(scheduler.config)"
+        )
 
 
 def _require(condition: bool, schedule: object, rule: str) -> None:
@@ -302,12 +319,16 @@ class FlowMatching(Schedule):
 
     `shift` multiplies σ/α on evenly spaced grids (Esser et al. 2024, arXiv:2403.03206), and `terminal`
     then stretches them so that their last σ has that value. `t_min` is meant before both.
+
+    With `noise_at_zero`, the model takes t = 0 as noise and t = `t_max` as data, and its flow is data − noise.
+    Most robot policies and speech models do.
     """
 
     shift: float = 1.0
     terminal: float | None = None
     t_min: float = 1e-3
     t_max: float = 1.0
+    noise_at_zero: bool = False
     straight_form = VELOCITY
 
     def __post_init__(self) -> None:
@@ -320,6 +341,18 @@ class FlowMatching(Schedule):
 
     def time(self, ratio: Array) -> Array:
         return self.t_max / (1 + 1 / ratio)
+
+    def model_time(self, t: Any) -> Any:
+        return self.t_max - t if self.noise_at_zero else t
+
+    @property
+    def usual_prediction(self) -> str:
+        return "flow" if self.noise_at_zero else "epsilon"
+
+    def output_form(self, prediction: str, level: Level) -> Form:
+        return super().output_form(
+            "reversed_flow" if self.noise_at_zero and prediction == "flow" else prediction, level
+        )
 
     @property
     def t_lowest(self) -> float:

@@ -48,7 +48,7 @@ def _contents(part: Any) -> Any:
         layers = [
             {name: item for name, item in vars(layer).items() if _is_setting(name, item)} for layer in part.modules()
         ]
-        processors = [type(layer.processor).__name__ for layer in part.modules() if "processor" in vars(layer)]
+        processors = [_ways_of_running(layer) for layer in part.modules()]
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:  # every byte counts, and xxhash frees the GIL
             weights = list(pool.map(fingerprint, [*part.parameters(), *part.buffers()]))
         return [getattr(part, "config", None), repr((layers, processors, weights))]
@@ -64,6 +64,23 @@ def _contents(part: Any) -> Any:
     if hasattr(part, "to_dict"):
         return part.to_dict()
     return part.config if hasattr(part, "config") else repr(part)
+
+
+def _ways_of_running(layer: torch.nn.Module) -> list[Any]:
+    """Its attention processor and backend, its cache, its hooks, and any forward function of its own."""
+    attributes = vars(layer)
+    processor, registry = attributes.get("processor"), attributes.get("_diffusers_hook")
+    hooks = [*attributes["_forward_pre_hooks"].values(), *attributes["_forward_hooks"].values()]
+    # A cache that was turned off leaves the plain forward function behind, as an attribute.
+    forward = attributes.get("forward")
+    functions = [*hooks, *([forward] if forward and getattr(forward, "__self__", None) is not layer else [])]
+    return [
+        type(processor).__name__,
+        repr(getattr(processor, "_attention_backend", None)),
+        repr(vars(attributes["_cache_config"])) if attributes.get("_cache_config") else None,
+        sorted(getattr(registry, "hooks", ())),
+        [getattr(each, "__qualname__", type(each).__name__) for each in functions],
+    ]
 
 
 def _is_setting(name: str, value: Any) -> bool:

@@ -1,9 +1,9 @@
 """The measures: error, calls saved, their intervals, and fine detail."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -13,12 +13,45 @@ from torch import Tensor
 from expsamplers.core.schedules import Array
 
 _RESAMPLES = 400
+_WORST_SLACK = 1.1  # the worst few of a few images are a noisy measure
+_MOST_PSNR = 99.0  # stands for equal pictures
+
+Metric = Callable[[Tensor, Tensor], Any]
+"""`metric(samples, reference)` gives one number for each sample, or one for all. Less is better."""
 
 
 def image_errors(latents: Tensor, reference: Tensor) -> Array:
     """Each image's RMS distance to the reference. Infinite where a run blew up."""
     errors = (latents - reference).flatten(1).square().mean(1).sqrt().double().numpy()
     return np.where(np.isfinite(errors), errors, math.inf)
+
+
+def per_image(metric: Metric, latents: Tensor, reference: Tensor) -> Array:
+    """The user's metric, with a value for each image."""
+    values = torch.as_tensor(metric(latents, reference)).detach().cpu().double().numpy()
+    if values.shape not in ((), (len(latents),)):
+        raise ValueError(
+            f"a metric must give one number, or one for each of the {len(latents)} samples, not {values.shape}"
+        )
+    return np.where(np.isnan(values), math.inf, np.broadcast_to(values, len(latents)))
+
+
+def is_as_accurate(errors: Array, baseline: Array) -> bool:
+    """On average, and on the worst tenth. A sampler that now and then flips to another mode can pass on its mean."""
+    ours, theirs = (np.sort(each)[-math.ceil(len(each) / 10) :].mean() for each in (errors, baseline))
+    return bool(errors.mean() <= baseline.mean() and ours <= theirs + (_WORST_SLACK - 1) * abs(theirs))
+
+
+def psnr(samples: Tensor, reference: Tensor, peak: float) -> float:
+    """In decibels, of the mean square over all samples, so that one far-off picture counts."""
+    mean_square = np.mean(
+        [float((one.float() - other).square().mean()) for one, other in zip(samples, reference, strict=True)]
+    )
+    return (
+        min(_MOST_PSNR, 10 * math.log10(peak**2 / (mean_square + 1e-30)))
+        if peak and math.isfinite(mean_square)
+        else 0.0
+    )
 
 
 def mean_error(latents: Tensor, reference: Tensor) -> float:
@@ -46,7 +79,7 @@ class Saving(NamedTuple):
         return f"{self.bound}{self.ratio:.2f}"
 
 
-def calls_saved(error: float, calls: int, baseline: Mapping[int, float]) -> Saving:
+def calls_saved(error: float, calls: float, baseline: Mapping[float, float]) -> Saving:
     """Find where the baseline's error, by its number of calls, first falls to `error`. Interpolates log-log."""
     points = [point for point in sorted(baseline.items()) if math.isfinite(point[1])]
     if not points:

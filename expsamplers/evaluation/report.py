@@ -20,11 +20,13 @@ from expsamplers.core.files import write_new
 from expsamplers.evaluation.pictures import contact_sheet, png_bytes, thumbnail
 from expsamplers.evaluation.results import Results
 from expsamplers.evaluation.workloads import Workload
+from expsamplers.planning.fits import duration
 
 if TYPE_CHECKING:
     from expsamplers.evaluation.perception import PerceptualDistance
 
 _SHEET_IMAGES = 8
+_LEGEND = 'The error is measured from the converged sample. "From yours" and PSNR are measured from your own.'
 
 
 @dataclass(repr=False)
@@ -32,50 +34,63 @@ class Comparison:
     """The result of `compare`. Print it for a table, show it in a notebook, or `save` it.
 
     Attributes:
-        results: Every `Measurement`: `results.baseline`, `results.ours` and `results.stock`.
-        sheet: The same seeds in rows: the reference, then each row of the table. None if there are no pictures.
+        results: Every `Measurement`: `results.baseline`, and the lists `ours`, `stock`, `forecasts` and `caches`.
+        recommendation: What to use, and the line to paste.
+        sheet: The same seeds in rows: your own pictures, the reference, then each row of the table; or None.
         about: What was compared, for the JSON file.
     """
 
     results: Results
+    recommendation: str
     sheet: Image | None = None
     about: Mapping[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, results: Results, workload: Workload, distance: "PerceptualDistance | None" = None) -> "Comparison":
+    def of(
+        cls, results: Results, recommendation: str, workload: Workload, distance: "PerceptualDistance | None" = None
+    ) -> "Comparison":
         """Decode the pictures for the sheet and, if asked, measure their perceptual distances."""
         rows, count = results.shown(), len(results.reference) if distance else _SHEET_IMAGES
         reference = workload.pictures(results.reference, count)
         if not reference:
             if distance:
                 raise ValueError("a perceptual distance needs a pipeline that decodes its latents to pictures")
-            return cls(results)
+            return cls(results, recommendation)
         features = distance.features(reference) if distance else None
-        thumbnails = [thumbnail(picture) for picture in reference[:_SHEET_IMAGES]]
+        own = workload.pictures(results.own, _SHEET_IMAGES)
+        thumbnails = [thumbnail(picture) for picture in own + reference[:_SHEET_IMAGES]]
         for row in rows:
             pictures = workload.pictures(row.latents, count)
             thumbnails += map(thumbnail, pictures[:_SHEET_IMAGES])
             if distance and features is not None:
                 results.perceptual[row.sampler, row.steps] = float(distance(pictures, features).mean())
-        return cls(
-            results, contact_sheet(thumbnails, ["reference", *(f"{row.calls} calls, {row.sampler}" for row in rows)])
-        )
+        labels = [
+            "your own pictures",
+            "converged reference",
+            *(f"{row.calls:.3g} calls, {row.sampler}" for row in rows),
+        ]
+        return cls(results, recommendation, contact_sheet(thumbnails, labels))
 
     def table(self, form: str = "github") -> str:
         """The table, in one of `tabulate`'s formats."""
         results, rows = self.results, []
         for row in results.shown():
-            is_rival = all(row is not each for each in (*results.ours, results.baseline))
+            is_ours, is_baseline = any(row is each for each in results.ours), row is results.baseline
+            is_best_rival = row.sampler != results.baseline.sampler and any(row is each for each in results.stock)
             cells = {
-                "Calls": row.calls,
-                "Sampler": "best rival: " * (is_rival and row.sampler != results.baseline.sampler) + row.sampler,
+                "Calls": f"{row.calls:.3g}",
+                "Sampler": f"best rival: {row.sampler}" if is_best_rival else row.sampler,
                 "Error": f"{row.error:.4f}",
-                "95% interval": "{:.4f} to {:.4f}".format(*row.interval),
+                "95% interval": "{:.4f} to {:.4f}".format(*row.interval) if row.interval else "",
                 "Worst image": f"{row.errors.max():.4f} (no. {row.errors.argmax()})",
-                "Against the baseline": "baseline" if row is results.baseline else f"{results.change(row):+.0f}%",
-                "Calls saved": "" if is_rival or row is results.baseline else results.saving(row),
-                "Seconds an image": f"{row.seconds:.3f}",
+                "Against the baseline": "baseline" if is_baseline else f"{results.change(row):+.0f}%",
+                "Calls saved": results.saving(row) if is_ours else "",
+                "From yours": f"{results.closeness[row.key].distance:.4f}",
+                "PSNR": f"{results.closeness[row.key].psnr:.1f} dB",
+                "Time an image": duration(row.seconds),
             }
+            if not any(each.interval for each in results.shown()):
+                del cells["95% interval"]
             distance = results.perceptual.get((row.sampler, row.steps))
             rows.append(cells if distance is None else cells | {"Perceptual distance": f"{distance:.4f}"})
         return tabulate(
@@ -84,7 +99,8 @@ class Comparison:
 
     def __repr__(self) -> str:
         failed = len(self.results.failures)
-        return self.table() + f"\n{failed} rival runs failed and were left out; the JSON file says why." * bool(failed)
+        notes = [f"{failed} rival runs failed and were left out; the JSON file says why."] if failed else []
+        return "\n".join([self.table(), "", _LEGEND, *notes, "", self.recommendation])
 
     def _repr_html_(self) -> str:
         files = {"Error against model calls": self.plot()} | ({"Pictures": png_bytes(self.sheet)} if self.sheet else {})
@@ -92,7 +108,7 @@ class Comparison:
             f'<img alt="{html.escape(name)}" src="data:image/png;base64,{base64.b64encode(file).decode()}">'
             for name, file in files.items()
         )
-        return self.table("html") + "".join(tags)
+        return self.table("html") + "".join(tags) + f"<pre>{html.escape(self.recommendation)}</pre>"
 
     def draw(self, axes: Axes) -> None:
         """Draw error against model calls, on logarithmic axes."""
@@ -100,7 +116,7 @@ class Comparison:
         curves = {name: [each for each in results.ours if each.sampler == name] for name, *_ in results.ours}
         for name, points in curves.items():
             axes.loglog([each.calls for each in points], [each.error for each in points], "o-", label=name)
-            low, high = zip(*(each.interval for each in points), strict=True)
+            low, high = zip(*(each.interval or (each.error, each.error) for each in points), strict=True)
             axes.fill_between([each.calls for each in points], low, high, alpha=0.15)
         own, best = (
             [each for each in results.stock if each.sampler == results.baseline.sampler],
@@ -111,8 +127,11 @@ class Comparison:
         axes.axhline(
             results.baseline.error, color="grey", linestyle="--", label=f"the same at {results.baseline.steps} steps"
         )
-        budgets = [each.steps for each in best]
-        axes.set_xticks(budgets, [str(steps) for steps in budgets])
+        for name, points in (("forecasts", results.forecasts), ("diffusers' caches", results.caches)):
+            if points:
+                axes.loglog([each.calls for each in points], [each.error for each in points], "x", label=name)
+        budgets = [each.calls for each in best]
+        axes.set_xticks(budgets, [f"{calls:.3g}" for calls in budgets])
         axes.set_xticks([], minor=True)
         axes.set(xlabel="model calls", ylabel="RMS distance to the converged sample")
         axes.grid(alpha=0.3)
@@ -127,7 +146,7 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """Every figure, as plain JSON values."""
-        return {**self.about, **self.results.to_dict()}
+        return {**self.about, **self.results.to_dict(), "recommendation": self.recommendation}
 
     def save(self, folder: str | os.PathLike[str]) -> list[Path]:
         """Write the JSON file, the plot and the sheet, replacing nothing, and return their paths."""

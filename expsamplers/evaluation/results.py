@@ -16,17 +16,22 @@ class Measurement(NamedTuple):
     """One sampler at one number of steps.
 
     Attributes:
-        calls: Model calls per image, which some stock schedulers make more of than steps.
-        errors: Each image's RMS distance to the reference.
+        calls: Model calls per image, which need not be the steps. A cache's partial passes count as fractions.
+        errors: Each image's RMS distance to the reference, or the value of the user's metric.
         seconds: Per image.
     """
 
     sampler: str
     steps: int
-    calls: int
+    calls: float
     errors: Array
     seconds: float
     latents: Tensor
+
+    @property
+    def key(self) -> tuple[str, int]:
+        """What tells it from the others in a comparison."""
+        return self.sampler, self.steps
 
     @property
     def error(self) -> float:
@@ -34,36 +39,56 @@ class Measurement(NamedTuple):
         return float(self.errors.mean())
 
     @property
-    def interval(self) -> tuple[float, float]:
-        """The 95% bootstrap interval of `error`."""
-        return interval(self.errors[resamples(len(self.errors))].mean(1))
+    def interval(self) -> tuple[float, float] | None:
+        """The 95% bootstrap interval of `error`. One image, or one value for all, has none."""
+        return interval(self.errors[resamples(len(self.errors))].mean(1)) if len(set(self.errors)) > 1 else None
+
+
+class Closeness(NamedTuple):
+    """How near a run is to the user's own pictures: the mean RMS distance of the latents, and the PSNR in decibels."""
+
+    distance: float
+    psnr: float
 
 
 @dataclass
 class Results:
-    """`baseline` is the user's own setting. `failures` says why a rival could not run."""
+    """`own` holds the user's samples, and `baseline` their setting without any noise or clipping.
+
+    `failures` says why a rival could not run.
+    """
 
     reference: Tensor
+    own: Tensor
     baseline: Measurement
-    popular: str
     ours: list[Measurement] = field(default_factory=list)
     stock: list[Measurement] = field(default_factory=list)
+    forecasts: list[Measurement] = field(default_factory=list)
+    caches: list[Measurement] = field(default_factory=list)
+    closeness: dict[tuple[str, int], Closeness] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     perceptual: dict[tuple[str, int], float] = field(default_factory=dict)
 
     def best_stock(self) -> dict[int, Measurement]:
         """The best rival at each number of steps, in hindsight."""
         worst_first = sorted(self.stock, key=lambda measured: (measured.steps, -measured.error))
-        return {measured.steps: measured for measured in worst_first if measured.calls <= measured.steps + 1}
+        return {
+            measured.steps: measured
+            for measured in worst_first
+            if measured.calls <= measured.steps + 1 or self._is_own(measured)
+        }
+
+    def _is_own(self, measured: Measurement) -> bool:
+        return measured.sampler == self.baseline.sampler and len({each.sampler for each in self.stock}) == 1
 
     def shown(self) -> list[Measurement]:
-        """The baseline; then at each of our budgets, ours, the user's own scheduler and the best rival."""
+        """The baseline; at each of our budgets, ours, the user's scheduler and the best rival; then the rest."""
         best, rows = self.best_stock(), [self.baseline]
         for steps in sorted({measured.steps for measured in self.ours}):
             rows += [each for each in self.ours if each.steps == steps]
             rivals = (each for each in self.stock if each.steps == steps and each is not self.baseline)
             rows += [each for each in rivals if each.sampler == self.baseline.sampler or each is best.get(steps)]
-        return rows
+        return [*rows, *self.forecasts, *self.caches]
 
     def change(self, measured: Measurement) -> float:
         """How far the error is above the baseline's, in %."""
@@ -95,18 +120,20 @@ class Results:
             return [value if math.isfinite(value) else None for value in values]
 
         def row(measured: Measurement) -> dict[str, Any]:
-            saving = self.saving(measured)
+            saving, closeness = self.saving(measured), self.closeness.get(measured.key, Closeness(math.nan, math.nan))
             figures = {
                 "error": measured.error,
                 "worst_error": float(measured.errors.max()),
                 "change_percent": self.change(measured),
                 "perceptual_distance": self.perceptual.get((measured.sampler, measured.steps), math.nan),
                 "calls_saved": saving.ratio,
+                "distance_from_yours": closeness.distance,
+                "psnr_against_yours": closeness.psnr,
             }
             return {
                 **{"sampler": measured.sampler, "steps": measured.steps, "calls": measured.calls},
                 **dict(zip(figures, numbers([*figures.values()]), strict=True)),
-                "error_interval": numbers(measured.interval),
+                "error_interval": measured.interval and numbers(measured.interval),
                 "worst_image": int(measured.errors.argmax()),
                 "calls_saved_bound": saving.bound,
                 "seconds_per_image": measured.seconds,
@@ -117,5 +144,7 @@ class Results:
             "baseline": row(self.baseline),
             "ours": [row(measured) for measured in self.ours],
             "stock": [row(measured) for measured in self.stock],
+            "forecasts": [row(measured) for measured in self.forecasts],
+            "caches": [row(measured) for measured in self.caches],
             "failures": self.failures,
         }

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import diffusers
@@ -20,19 +21,34 @@ def build(sampler: Sampler, ours: ExpScheduler, on_step: Callable[[Tensor], None
     """The sampler's scheduler for the model that `ours` describes. `on_step` is shown each new state."""
     if sampler.stock is None:
         scheduler = ExpScheduler.from_config(ours.config, **sampler.options)
-        scheduler.on_step = on_step
+        scheduler.on_step, scheduler.edit_start = on_step, sampler.start
         return scheduler
-    stock_class = getattr(diffusers, sampler.stock)
+    stock = stock_scheduler(sampler, {key: value for key, value in ours.config.items() if key not in _SOLVER_KEYS})
+    _watch_steps(stock, on_step)
+    if sampler.grid or (
+        stock.config.get("use_flow_sigmas") and not sampler.name.startswith("your") and not sampler.is_own
+    ):
+        _keep_own_grid(stock, sampler.grid, ours)
+    return stock
+
+
+def stock_scheduler(sampler: Sampler, inherited: Mapping[str, Any]) -> Any:
+    stock_class, config = getattr(diffusers, str(sampler.stock)), {**inherited, **sampler.options}
     parameters = inspect.signature(stock_class).parameters
-    inherited = {key: value for key, value in ours.config.items() if key not in _SOLVER_KEYS}
-    config = {**inherited, **sampler.options}
     stock = stock_class(**{key: value for key, value in config.items() if key in parameters})
     # Pipelines read some keys that the class does not have, such as those from which they compute mu.
     stock.register_to_config(**{key: value for key, value in config.items() if key not in parameters and key[0] != "_"})
-    _watch_steps(stock, on_step)
-    if sampler.grid or (config.get("use_flow_sigmas") and not sampler.name.startswith("your")):
-        _keep_own_grid(stock, sampler.grid, ours)
     return stock
+
+
+@contextmanager
+def watching_steps(scheduler: Any, on_step: Callable[[Tensor], None]) -> Iterator[None]:
+    """While this lasts, `on_step` is shown each new state of a stock scheduler."""
+    _watch_steps(scheduler, on_step)
+    try:
+        yield
+    finally:
+        del scheduler.step
 
 
 def _watch_steps(scheduler: Any, on_step: Callable[[Tensor], None]) -> None:

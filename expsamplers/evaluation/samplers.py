@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from expsamplers.planning.calibration import Calibration
@@ -30,6 +30,8 @@ class Sampler:
     """Our options, or those of the diffusers scheduler class that `stock` names.
 
     `grid` names one of our grids on which a stock class is to run. `is_usual` puts a rival on the short list.
+    `is_own` marks the user's scheduler as it is, which may run under a forecast with `speedup` and `calibration`,
+    or under one of diffusers' caches, given by name and options. `start` is the level at which an edit is to begin.
     """
 
     name: str
@@ -37,6 +39,14 @@ class Sampler:
     stock: str | None = None
     grid: str | None = None
     is_usual: bool = False
+    is_own: bool = False
+    speedup: float | None = None
+    calibration: Calibration | None = None
+    cache: tuple[str, Config] | None = None
+    start: float | None = None
+
+    def starting_at(self, start: float | None) -> "Sampler":
+        return replace(self, start=start)
 
 
 def our_samplers(methods: Sequence[str] = (), calibration: Calibration | None = None) -> list[Sampler]:
@@ -47,6 +57,25 @@ def our_samplers(methods: Sequence[str] = (), calibration: Calibration | None = 
     return [Sampler("default", {"method": None}), *calibrated, *(Sampler(each, {"method": each}) for each in methods)]
 
 
+def forecast_samplers(own: Sampler, speedups: Sequence[float], calibration: Calibration | None) -> list[Sampler]:
+    name = "calibrated forecast" if calibration else "forecast"
+    return [replace(own, name=f"{name}, {each:g}×", speedup=each, calibration=calibration) for each in speedups]
+
+
+def cache_samplers(own: Sampler, steps: int, magnitude_ratios: list[float]) -> list[Sampler]:
+    """Each of diffusers' caches, at a mild setting and at a bold one."""
+    magnitudes = {"mag_ratios": magnitude_ratios, "num_inference_steps": steps}
+    settings: list[tuple[str, str, float, Config]] = [
+        *(("FirstBlockCache", "threshold", value, {}) for value in (0.1, 0.3)),
+        *(("MagCache", "threshold", value, magnitudes) for value in (0.06, 0.24)),
+        *(("TaylorSeerCache", "cache_interval", value, {"use_lite_mode": True}) for value in (3, 5)),
+    ]
+    return [
+        replace(own, name=f"{cache}, {option}={value}", cache=(cache, {option: value, **fixed}))
+        for cache, option, value, fixed in settings
+    ]
+
+
 def reference_sampler(config: Config) -> Sampler:
     """The sampler that, given enough calls, stands for the exact solution. Its grid reaches as high as any picture."""
     options: dict[str, Any] = {"method": "unipc_2", "grid": "logistic", "denoise_final": True}
@@ -55,14 +84,17 @@ def reference_sampler(config: Config) -> Sampler:
     return Sampler("reference", options)
 
 
-def textbook_samplers(baseline: str) -> list[Sampler]:
-    """For a bare model, which has no diffusers scheduler: the user's method, and the usual ones."""
-    names = dict.fromkeys([baseline, "DPM++ 2M Karras", "DPM++ 2M Uniform", "unipc_2 Exponential", "Euler Simple"])
+def textbook_samplers() -> list[Sampler]:
+    """The usual methods, for a bare model, which has no diffusers scheduler."""
+    names = ("DPM++ 2M Karras", "DPM++ 2M Uniform", "unipc_2 Exponential", "Euler Simple")
     return [Sampler(name, {"method": name}, is_usual=True) for name in names]
 
 
-def own_sampler(scheduler: Any) -> Sampler:
-    """The user's diffusers scheduler. Fresh noise or clipping would make another picture, and so flatter us."""
+def own_samplers(scheduler: Any, has_eta: bool = False) -> tuple[Sampler, Sampler]:
+    """The user's diffusers scheduler as it is, and without fresh noise or clipping.
+
+    Those make another picture than the converged one, and so would flatter us.
+    """
     kind = type(scheduler).__name__
     options = {
         key: value for key, value in scheduler.config.items() if key in inspect.signature(type(scheduler)).parameters
@@ -71,11 +103,12 @@ def own_sampler(scheduler: Any) -> Sampler:
     if kind == "SASolverScheduler" or str(options.get("algorithm_type")).startswith("sde-"):
         changes |= {"algorithm_type": "dpmsolver++"}
     stock = _WITHOUT_NOISE.get(kind, kind)
-    notes = ["without its noise"] * (stock != kind or bool(changes.keys() - {"clip_sample"})) + ["unclipped"] * (
-        "clip_sample" in changes
-    )
-    name = f"your {kind}" + (f" ({', '.join(notes)})" if notes else "")
-    return Sampler(name, options | changes, stock, is_usual=True)
+    is_noisy = stock != kind or changes.keys() - {"clip_sample"} or (has_eta and kind.startswith("DDIM"))
+    notes = [
+        note for note, holds in (("without its noise", is_noisy), ("unclipped", "clip_sample" in changes)) if holds
+    ]
+    own = Sampler(f"your {kind}", options, kind, is_usual=True, is_own=True)
+    return own, Sampler(f"{own.name} ({', '.join(notes)})", options | changes, stock, is_usual=True) if notes else own
 
 
 def stock_samplers(config: Config) -> list[Sampler]:

@@ -14,6 +14,10 @@ from expsamplers.core.schedules import Form, Level
 from expsamplers.methods.multistep import Multistep
 from expsamplers.methods.quadrature import GAUSS_POINTS, lagrange_weights
 
+# x0 levels off as the noise vanishes, so the last step follows a slope only this far, in lengths of the step before.
+# The default's own grids stay within it, but one that is even in t does not.
+_LONGEST_REACH = 0.7
+
 
 def _add(weights: Sequence[float], share: float, higher: Sequence[float], lower: Sequence[float]) -> list[float]:
     return [w + share * (high - low) for w, high, low in zip_longest(weights, higher, lower, fillvalue=0.0)]
@@ -52,17 +56,26 @@ class Damping:
         return 3 if self.second_low or self.second_high else 2
 
     def __call__(self, form: Form, nodes: Sequence[Level], start: Level, end: Level) -> Sequence[float]:
-        is_corrector = nodes[0] != start
-        past = nodes[1:] if is_corrector else nodes
-        origin = self._position(start.ratio)
-        positions = [self._position(node.ratio) - origin for node in past]
         if end.sigma == 0:
-            target = self._position(min(self.lowest, start.ratio)) - origin
+            positions = self._positions(nodes, start)
+            target = self._position(min(self.lowest, start.ratio)) - self._position(start.ratio)
+            if len(nodes) > 1:
+                target = max(target, -_LONGEST_REACH * abs(positions[1]))
             return self._damp([1.0, target], positions, [_trust(start.ratio / self.unit / self.last_reach)])
-
         # The data form integrates x0 against α/σ.
-        points = [(self._position(1 / ((1 - x) / start.ratio + x / end.ratio)) - origin, w) for x, w in GAUSS_POINTS]
-        moments = [sum(w * u**k for u, w in points) for k in range(3)]
+        ratios = [(1 / ((1 - x) / start.ratio + x / end.ratio), weight) for x, weight in GAUSS_POINTS]
+        return self.mean_over(ratios, nodes, start, end)
+
+    def mean_over(
+        self, ratios: Sequence[tuple[float, float]], nodes: Sequence[Level], start: Level, end: Level
+    ) -> list[float]:
+        """The nodes' weights for the mean over these weighted values of σ/α, which lie in the step.
+
+        A corrector's first node is `end`.
+        """
+        is_corrector = nodes[0] != start
+        positions, origin = self._positions(nodes[1:] if is_corrector else nodes, start), self._position(start.ratio)
+        moments = [sum(w * (self._position(ratio) - origin) ** k for ratio, w in ratios) for k in range(3)]
         high = 1 / (1 + (start.ratio / self.unit) ** -1.5)
         shares = [
             self._reach(self.slope_length, self.slope_power, start, end),
@@ -74,6 +87,9 @@ class Damping:
         corrected = lagrange_weights([self._position(end.ratio) - origin, *positions[:2]], moments)
         share = self._reach(self.corrector_length, self.corrector_power, start, end)
         return _add([0.0, *predicted], share, corrected, [0.0, *predicted])
+
+    def _positions(self, nodes: Sequence[Level], start: Level) -> list[float]:
+        return [self._position(node.ratio) - self._position(start.ratio) for node in nodes]
 
     def _position(self, ratio: float) -> float:
         return math.log(ratio / self.unit + self.offset)

@@ -7,6 +7,7 @@ latent and a large one, each without guidance and with much. A run's constants a
 import json
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
 from importlib import resources
 from typing import NamedTuple
 
@@ -33,7 +34,8 @@ Corners = Mapping[str, Mapping[str, Mapping[str, float]]]
 TUNINGS: dict[str, Corners] = json.loads(resources.files(__package__).joinpath("tunings.json").read_bytes())
 
 
-class Spacing(NamedTuple):
+@dataclass(frozen=True)
+class Spacing:
     """A grid of equal quantiles of a density in log(σ/α), which is a mixture of two logistic densities.
 
     Noise is white and a picture is smooth, so the layout of a large picture shows through the noise early. One
@@ -79,8 +81,11 @@ class Spacing(NamedTuple):
     def scaled(self, scale: float) -> "Spacing":
         """The grid for data that are `scale` times as large."""
         lift = math.log(scale)
-        return self._replace(
-            centre=self.centre + lift, layout_centre=self.layout_centre + lift, last_of_ten=self.last_of_ten * scale
+        return replace(
+            self,
+            centre=self.centre + lift,
+            layout_centre=self.layout_centre + lift,
+            last_of_ten=self.last_of_ten * scale,
         )
 
     def _mass_below(self, logs: Array) -> Array:
@@ -97,7 +102,11 @@ class Default(NamedTuple):
     """The default sampler for one run."""
 
     grid: Spacing
-    method: Method
+    damping: Damping
+
+    @property
+    def method(self) -> Method:
+        return damped_adams(self.damping)
 
 
 def kind_of(schedule: Schedule) -> str:
@@ -135,6 +144,6 @@ def default_for(
         followed = _WEAK_LEAN if lean < 0 else 1 + largeness * (_WEAK_LEAN - 1)
         constants["centre"] += followed * lean
         constants["layout_centre"] += followed * lean
-    grid = Spacing(*(constants.pop(name) for name in Spacing._fields))
+    grid = Spacing(*(constants.pop(each.name) for each in fields(Spacing)))
     damping = Damping(lowest=schedule.level(schedule.t_min).ratio, unit=scale, **constants)
-    return Default(grid.scaled(scale), damped_adams(damping))
+    return Default(grid.scaled(scale), damping)

@@ -27,6 +27,7 @@ class Family(NamedTuple):
         steps_copies: Whether it steps copies of its scheduler, of which none sees the whole run.
         is_distilled: Whether all its checkpoints are distilled for few steps.
         refusal: Why it cannot take our scheduler.
+        forecast_refusal: Why its model's outputs cannot be forecast, apart from `steps_copies`.
     """
 
     guides: Guides = Guides.USUALLY
@@ -35,27 +36,43 @@ class Family(NamedTuple):
     steps_copies: bool = False
     is_distilled: bool = False
     refusal: str | None = None
+    forecast_refusal: str | None = None
 
+
+_PER_TOKEN = "steps each token from its own noise level"
+_BY_CLASS = "branches on its scheduler's class"
+_INTERNALS = "uses its scheduler's internals"
+_INVERSE = "needs the timesteps of its inverse scheduler"
+_STEP_ENDS = "tells its scheduler where each step ends"
+_GRADIENTS = "follows gradients through its network at each step"
 
 FAMILIES: Mapping[str, Family] = {
     # The first pattern that matches a class's name, less "Pipeline", gives its family.
     "StableDiffusionLatentUpscale": Family(refusal="assumes Euler's scaling of the latents"),
-    "LTXCondition|SanaWM.*": Family(refusal="steps each token from its own noise level"),
-    "Bria|EasyAnimate.*|HiDreamImage|LongCatAudioDiT|LTXI2VLongMultiPrompt|LTX2DFR.*|AudioDiffusion"
-    "|StableDiffusionModelEditing": Family(refusal="branches on its scheduler's class"),
-    "LEditsPP.*|ChronoEdit|Cosmos.*|CycleDiffusion|StableDiffusionParadigms|DanceDiffusion|TextToVideoZero.*": Family(
-        refusal="uses its scheduler's internals"
+    "LTXCondition|SanaWM.*": Family(refusal=_PER_TOKEN, forecast_refusal=_PER_TOKEN),
+    "LTXI2VLongMultiPrompt|LTX2DFR.*": Family(refusal=_BY_CLASS, steps_copies=True),
+    "CycleDiffusion|StableDiffusionParadigms|TextToVideoZero.*": Family(
+        refusal=_INTERNALS, forecast_refusal="uses its network's outputs outside its scheduler's step"
     ),
-    "StableDiffusionDiffEdit|StableDiffusionPix2PixZero": Family(refusal="needs its inverse scheduler's timesteps"),
-    "Kandinsky(V22)?Prior.*|UnCLIP.*|AnyFlow.*": Family(refusal="tells its scheduler where each step ends"),
+    "StableDiffusionPix2PixZero": Family(refusal=_INVERSE, forecast_refusal=_GRADIENTS),
+    "StableDiffusionAttendAndExcite": Family(forecast_refusal=_GRADIENTS),
+    "AnyFlow.*": Family(refusal=_STEP_ENDS, is_distilled=True),
+    "Bria|EasyAnimate.*|HiDreamImage|LongCatAudioDiT|AudioDiffusion|StableDiffusionModelEditing": Family(
+        refusal=_BY_CLASS
+    ),
+    "LEditsPP.*|ChronoEdit|Cosmos.*|DanceDiffusion": Family(refusal=_INTERNALS),
+    "StableDiffusionDiffEdit": Family(refusal=_INVERSE),
+    "Kandinsky(V22)?Prior.*|UnCLIP.*": Family(refusal=_STEP_ENDS),
     "CogVideoX.*|CogView3Plus|ConsisID|StableVideoDiffusion|StableAudio|StableCascade.*|Wuerstchen.*|Helios.*"
     "|ScoreSdeVe|KarrasVe|RePaint|RFD4Proteina.*|MiniMaxH3.*|PikaH3.*|PImageOSS": Family(
         refusal="has a noise schedule of its own"
     ),
-    "LatentConsistencyModel.*|ConsistencyModel|SanaSprint.*": Family(refusal="runs a consistency model"),
+    "LatentConsistencyModel.*|ConsistencyModel|SanaSprint.*": Family(
+        refusal="runs a consistency model", is_distilled=True
+    ),
     "Amused.*|VQDiffusion|LLaDA2|DiffusionGemma": Family(refusal="samples discrete tokens"),
     "StableDiffusionPanorama": Family(steps_copies=True),
-    "StableDiffusionSAG": Family(time_format="int64"),
+    "StableDiffusionSAG": Family(time_format="int64", forecast_refusal="reads its network's attention at each step"),
     "SkyReelsV2DiffusionForcing.*": Family(time_format="int64", steps_copies=True),
     "LTX2.*|Kandinsky6TI2VA": Family(time_format="float32", keeps_sigmas=True, steps_copies=True),
     "CogView4.*|GlmImage": Family(time_format="float32", keeps_sigmas=True),
@@ -87,12 +104,12 @@ SCALE_PARAMETERS = ("guidance_scale", "guidance_scale_2", "true_cfg_scale", "pag
 """The parameters that a call's guidance follows from."""
 
 
+@cache
 def family_named(name: str) -> Family | None:
     stem = re.sub("(Modular)?Pipeline", "", name)
     return next((family for names, family in FAMILIES.items() if re.fullmatch(names, stem)), None)
 
 
-@cache
 def diffusers_class(pipeline_class: type) -> type | None:
     """The class itself or its nearest ancestor in diffusers, apart from the bases that all pipelines share."""
     classes = (each for each in pipeline_class.__mro__ if each.__module__.startswith("diffusers."))

@@ -45,4 +45,4 @@ def _frames(arguments: Mapping[str, Any]) -> int:
         return frames
     if isinstance(video, list) and video:
         return len(video[0]) if isinstance(video[0], list) else len(video)
-    return video.shape[1] if getattr(video, "ndim", 0) == 5 else 1
+    return video.shape[1] if isinstance(video, Tensor) and video.ndim == 5 else 1

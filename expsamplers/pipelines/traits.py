@@ -38,6 +38,11 @@ class Traits(NamedTuple):
         if refusal := self.family.refusal:
             raise ValueError(f"{self.name} {refusal}, so it cannot use an ExpScheduler; keep its own scheduler")
 
+    def check_forecastable(self) -> None:
+        copies = "steps several schedulers in one loop" if self.family.steps_copies else None
+        if refusal := self.family.forecast_refusal or copies:
+            raise ValueError(f"{self.name} {refusal}, so its model calls cannot be forecast")
+
     def check_measurable(self) -> None:
         """Refuse to calibrate or compare a pipeline whose latents no one scheduler sees whole."""
         if self.family.steps_copies:

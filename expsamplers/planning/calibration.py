@@ -114,29 +114,44 @@ class Calibration:
 
     def plan_for(self, request: Request) -> Plan | str:
         """A plan that is known to beat the default sampler, or the reason why there is none."""
-        scale = request.guidance
-        if not self.covers_guidance(scale):
-            if scale is None:
-                return "the calibration holds several guidance scales, and this run's is unknown: pass guidance="
-            return f"guidance {scale:g} is outside what the calibration measured"
-        if request.size and not self.covers_size(request.size, request.schedule):
-            return f"samples of {request.size:,} values are far from the size that the calibration measured"
-        is_own_schedule = self.schedule.matches(ScheduleRecord.of(request.schedule))
+        if objection := self._objection(request):
+            return objection
+        scale, is_own_schedule = request.guidance, self.schedule.matches(ScheduleRecord.of(request.schedule))
         for fit in self.fits:
             is_near = scale is None or fit.guidance is None or _is_near(max(1, scale), [fit.guidance], _SCALE_TOLERANCE)
             if is_near and (plan := fit.plan_for(request, is_own_schedule)):
                 checked = f"When it was checked, the default had {fit.gain:.2f} times its error"
                 return replace(plan, reason=f"the fitted plan. {checked}")
+        if isinstance(profile := self.profile_for(request), str):
+            return profile
+        checked = (
+            f"When such plans were checked, the default had {profile.gain_at(request.steps):.2f} times their error"
+        )
+        return replace(derive_plan(profile, request), reason=f"a plan derived from the profile. {checked}")
+
+    def profile_for(self, request: Request, is_limited: bool = True) -> Profile | str:
+        """The profile whose plans are known to beat the default on such a request, or the reason why there is none."""
+        if objection := self._objection(request):
+            return objection
         if not self.serves_any_budget:
             return "the calibration has no fitted plan for this request, and no profile"
-        profile = self._profile_at(scale)
+        profile = self._profile_at(request.guidance)
         if objection := profile.objection(request):
             return objection
-        if (gain := profile.gain_at(request.steps)) < LEAST_GAIN:
-            return "plans derived from the calibration did not beat that when checked"
-        plan = derive_plan(profile, request)
-        checked = f"When such plans were checked, the default had {gain:.2f} times their error"
-        return replace(plan, reason=f"a plan derived from the profile. {checked}")
+        if request.steps > (most := profile.most_calls if is_limited else 2 * profile.most_calls):
+            return f"the calibration serves at most {most} calls"
+        if profile.gain_at(request.steps) < LEAST_GAIN:
+            return "plans derived from the calibration did not beat the default when they were checked"
+        return profile
+
+    def _objection(self, request: Request) -> str | None:
+        if not self.covers_guidance(request.guidance):
+            if request.guidance is None:
+                return "the calibration holds several guidance scales, and this run's is unknown: pass guidance="
+            return f"guidance {request.guidance:g} is outside what the calibration measured"
+        if request.size and not self.covers_size(request.size, request.schedule):
+            return f"samples of {request.size:,} values are far from the size that the calibration measured"
+        return None
 
     def _profile_at(self, scale: float | None) -> Profile:
         position = float(np.interp(scale, self.guidance, range(len(self.guidance)))) if scale and self.guidance else 0
@@ -193,6 +208,18 @@ class Calibration:
             return cls.from_dict(codec.read(codec.locate(source)))
         except ValueError as error:
             raise ValueError(f"{source}: {error}") from error
+
+
+class UnusedCalibrationWarning(UserWarning):
+    """A calibration was given, and does not serve the request."""
+
+
+def warn_if_unused(cause: str | None, given: set[str] | None = None) -> None:
+    """Warn once for each cause. A scheduler or a sampler keeps those `given`; for a function, Python's filter does."""
+    if cause and cause not in (given or ()):
+        warnings.warn(f"The calibration was not used: {cause}.", UnusedCalibrationWarning, stacklevel=1)
+        if given is not None:
+            given.add(cause)
 
 
 CalibrationSource = Calibration | str | os.PathLike[str] | None

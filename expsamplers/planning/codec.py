@@ -32,6 +32,7 @@ _SCHEDULE_KEYS = ("times", "alphas", "sigmas", "flow")
 _VERSION_1_KEYS = {"schedule", "latent_shape", "guidance", "fits"}
 _FIT_KEYS = ("steps", "timesteps", "rows", "error", "default_error", "guidance", "levels")
 _MATCH_KEYS = ("steps", "error", "baseline", "baseline_calls", "baseline_error", "seconds", "baseline_seconds")
+_OPTIONAL_MATCH_KEYS = ("calls", "distance", "psnr", "forecast")
 
 
 def encode(fields: Stored) -> dict[str, Any]:
@@ -42,7 +43,7 @@ def encode(fields: Stored) -> dict[str, Any]:
         **{key: fields[key] for key in ("latent_shape", "guidance", "latent_shapes", "shifts")},
         "fits": [_pick(fit, _FIT_KEYS) for fit in fields["fits"]],
         "architecture": architecture and {"network": architecture.network, "sizes": dict(architecture.sizes)},
-        "match": fields["match"] and _pick(fields["match"], _MATCH_KEYS),
+        "match": fields["match"] and _pick(fields["match"], _MATCH_KEYS + _OPTIONAL_MATCH_KEYS),
         "profiles": [_encode_profile(profile) for profile in fields["profiles"]],
     }
     content = json.loads(json.dumps(content, allow_nan=False))
@@ -88,7 +89,7 @@ def decode(stored: Stored) -> dict[str, Any]:
 
 
 def _fields(content: Stored) -> dict[str, Any]:
-    named = content["architecture"]
+    named, match = content["architecture"], content["match"]
     return {
         "schedule": ScheduleRecord(*_values(content["schedule"], _SCHEDULE_KEYS)),
         "latent_shape": tuple(map(int, content["latent_shape"])),
@@ -98,14 +99,14 @@ def _fields(content: Stored) -> dict[str, Any]:
         "latent_shapes": tuple(tuple(map(int, shape)) for shape in content["latent_shapes"]),
         "shifts": tuple(map(float, content["shifts"])),
         "architecture": named and Architecture(named["network"], tuple(sorted(named["sizes"].items()))),
-        "match": content["match"] and Match(*_values(content["match"], _MATCH_KEYS)),
+        "match": match and Match(*_values(match, _MATCH_KEYS), *map(match.get, _OPTIONAL_MATCH_KEYS)),
     }
 
 
 def _from_version_1(content: Stored) -> dict[str, Any]:
     """Version 1 has fitted plans alone. Each was fitted over all the scales, and serves any size of latent."""
-    fits = [{**fit, "guidance": None, "levels": []} for fit in content["fits"]]
-    absent = {"profiles": [], "latent_shapes": [], "shifts": [], "architecture": None, "match": None}
+    fits: list[Stored] = [{**fit, "guidance": None, "levels": []} for fit in content["fits"]]
+    absent: Stored = {"profiles": [], "latent_shapes": [], "shifts": [], "architecture": None, "match": None}
     fields = _fields({**content, **absent, "fits": fits})
     scales = [max(1.0, scale) for scale in fields["guidance"]]
     low, high = (min(scales) / 1.5, max(scales) * 1.5) if scales else (1.0, math.inf)
@@ -129,11 +130,15 @@ def locate(source: str | os.PathLike[str]) -> Path:
     if path.is_dir():
         return path / FILE_NAME
     named = isinstance(source, str) and re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?<!\.json)(?:/(.+\.json))?", source)
-    if not named or Path(path.parts[0]).exists():
+    # A repository's own calibration.json goes without saying, and no account has the name "models".
+    if not named or named[2] == FILE_NAME or path.parts[0].casefold() == "models" or Path(path.parts[0]).exists():
         return path
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import errors, hf_hub_download
 
-    return Path(hf_hub_download(named[1], named[2] or FILE_NAME))
+    try:
+        return Path(hf_hub_download(named[1], named[2] or FILE_NAME))
+    except (errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
+        raise FileNotFoundError(f"{source} is no file here, and none on the Hub that can be read") from error
 
 
 def read(path: str | os.PathLike[str]) -> Stored:

@@ -22,8 +22,8 @@ from expsamplers.planning.request import Request
 HISTORY = 10  # predictions that a row may weigh; older ones add nothing measurable
 _SEARCHED_STEPS = 8
 _RIDGE = 1e-6  # as if each operand had float16's rounding, so that no row leans on digits beyond it
-# The search begins with the default's grids for data of these scales and sizes.
-_SCALES, _SIZES = np.exp(np.arange(-5, 5.1, 0.5)).tolist(), (SMALL_LATENT, 4 * SMALL_LATENT, LARGE_LATENT)
+# The search begins with the default's grids for latents of these sizes, whose layouts lie ever higher.
+_SIZES = (SMALL_LATENT, 4 * SMALL_LATENT, LARGE_LATENT, 32 * LARGE_LATENT)
 # Candidates then move that grid's log(σ/α) at its second, middle and last calls by these.
 _MOVES = np.array(
     list(itertools.product((-0.8, -0.4, 0, 0.4, 0.8), (-0.6, -0.2, 0.2, 0.6, 1.0), (-0.4, 0.2, 0.8, 1.4)))
@@ -37,7 +37,7 @@ class Assumptions(NamedTuple):
         spread: k differs between directions. Each entry is one of them: k = along + entry·across.
         novelty: The length of the new vector, in units of across·|δ|.
         caution: What a grid's log error is charged for its mean squared distance from the default, in log(σ/α).
-        leap: The most that this charge can be, for the grid with which the search begins.
+        leap: What it is charged for beginning from the default's grid for another size of latent.
         softness: Grids within about this of the least log error are averaged.
         hedge: At guidance w, the rows move this times 1 − 1/w of the way to the default method's on the same grid.
             A profile describes the typical image, and guidance makes some far stiffer.
@@ -61,29 +61,54 @@ def regress(products: Array) -> Array:
     return np.asarray(np.linalg.solve(normal + ridge, products[..., :-1, -1:]), dtype=np.float64)[..., 0]
 
 
+class Simulation:
+    """The model, as a profile shows it, on several grids of `angles` at once.
+
+    A vector has the shape (grids, directions, rank). `states` and `predictions` hold one for each level: the path.
+    """
+
+    def __init__(self, profile: Profile, angles: Array, assumed: Assumptions) -> None:
+        calls = angles.shape[1] - 1
+        paths = np.pad(profile.paths_at(angles), [(0, 0)] * 3 + [(0, calls)]).swapaxes(0, 1)
+        self.states, self.predictions = (paths[:, :, None, part].repeat(len(assumed.spread), 2) for part in (0, 1))
+        along, across = (each.T[..., None, None] for each in profile.response_at(angles))
+        self._gains = along + across * np.array(assumed.spread)[:, None]
+        self._novelties, self._first_new = assumed.novelty * across[..., 0], paths.shape[-1] - calls
+        # A run that begins high up begins on plain noise, also if the model is told a level below the top.
+        noise = np.pad(profile.paths[0, 0], (0, calls))
+        self.start = np.where(np.tan(angles[:, :1, None]) > 0.99 * HIGH_TOP, noise, self.states[0])
+
+    def follow(self, call: int, x: Array) -> Array:
+        """Let the path go through the unit state `x` at that call's level, and return its x0 there."""
+        self.predictions[call] += self._gains[call] * (x - self.states[call])
+        self.states[call] = x
+        return np.asarray(self.predictions[call])
+
+    def predict(self, call: int, x: Array) -> Array:
+        """x0, for the unit state `x` at that call's level."""
+        off = x - self.states[call]
+        x0 = self.predictions[call] + self._gains[call] * off
+        x0[..., self._first_new + call] += self._novelties[call] * np.linalg.norm(off, axis=-1)
+        return np.asarray(x0)
+
+
+def best_sum(operands: Sequence[Array], target: Array) -> tuple[Array, Array]:
+    """For each grid, the weights with which the simulated `operands` come nearest to `target`, and that sum."""
+    vectors = np.stack([*operands, target], 1).reshape(len(target), len(operands) + 1, -1)
+    weights = regress(vectors @ vectors.transpose(0, 2, 1))
+    return weights, (weights[:, None] @ vectors[:, :-1]).reshape(target.shape)
+
+
 def _simulate(profile: Profile, angles: Array, assumed: Assumptions) -> tuple[Array, list[Array]]:
     """For each grid of `angles`: the final error, and each call's row for unit states."""
-    count, calls = angles.shape[0], angles.shape[1] - 1
-    paths = np.pad(profile.paths_at(angles), [(0, 0)] * 3 + [(0, calls)])
-    states, predictions = paths[:, :, None, 0], paths[:, :, None, 1]  # grid, level, direction, vector
-    along, across = (each[..., None, None] for each in profile.response_at(angles))
-    gains, first_new = along + across * np.array(assumed.spread)[:, None], paths.shape[-1] - calls
-    # A run that begins high up begins on plain noise, also if the model is told a level below the top.
-    noise = np.pad(profile.paths[0, 0], (0, calls))
-    x = np.where(np.tan(angles[:, :1, None]) > 0.99 * HIGH_TOP, noise, states[:, 0]).repeat(len(assumed.spread), 1)
+    model = Simulation(profile, angles, assumed)
+    x, rows = model.start, []
     history: list[Array] = []
-    rows = []
-    for call in range(calls):
-        off = x - states[:, call]
-        x0 = predictions[:, call] + gains[:, call] * off
-        x0[..., first_new + call] = assumed.novelty * across[:, call, 0] * np.linalg.norm(off, axis=-1)
-        history = [x0, *history[: HISTORY - 1]]
-        vectors = np.stack([x, *history, np.broadcast_to(states[:, call + 1], x.shape)], 1).reshape(
-            count, len(history) + 2, -1
-        )
-        rows.append(regress(vectors @ vectors.transpose(0, 2, 1)))
-        x = (rows[-1][:, None] @ vectors[:, :-1]).reshape(x.shape)
-    return np.linalg.norm(x - states[:, -1], axis=-1).mean(1), rows
+    for call, target in enumerate(model.states[1:]):
+        history = [model.predict(call, x), *history[: HISTORY - 1]]
+        row, x = best_sum([x, *history], target)
+        rows.append(row)
+    return np.linalg.norm(x - model.states[-1], axis=-1).mean(1), rows
 
 
 def _log_errors(profile: Profile, request: Request, logs: Array, ends: list[Level], assumed: Assumptions) -> Array:
@@ -110,13 +135,13 @@ def _inner_logs(levels: list[Level]) -> Array:
 
 @lru_cache(maxsize=32)
 def _best_default(profile: Profile, request: Request, assumed: Assumptions) -> Default:
-    """The default as it would be for the scale and size that this model behaves like, wherever those are."""
+    """The default as it would be for this model's scale of data, and for the size of latent that it behaves like."""
     whole = Request(request.schedule, _SEARCHED_STEPS)
-    others = itertools.product(_SIZES, _SCALES)
-    candidates = [request.default, *(default_for(request.schedule, request.guidance, *each) for each in others)]
+    sizes = (request.size, *_SIZES)
+    candidates = [default_for(request.schedule, request.guidance, size, profile.data_scale) for size in sizes]
     levels = [_levels_of(candidate, whole) for candidate in candidates]
     logs = np.array([_inner_logs(each) for each in levels])
-    charges = np.minimum(assumed.caution * ((logs - logs[0]) ** 2).mean(1), assumed.leap)
+    charges = np.array([0, *[assumed.leap] * len(_SIZES)])
     ends = [request.schedule.level(request.schedule.t_max), request.schedule.clean]
     return candidates[np.argmin(_log_errors(profile, whole, logs, ends, assumed) + charges)]
 

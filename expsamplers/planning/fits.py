@@ -14,6 +14,8 @@ from expsamplers.core.schedules import DATA, FlowMatching, Level, Schedule
 from expsamplers.planning.derivation import from_unit_rows
 from expsamplers.planning.request import Request
 
+LEAST_PSNR = 30.0  # in decibels: pictures this close look alike, side by side
+
 
 @dataclass(frozen=True)
 class ScheduleRecord:
@@ -103,7 +105,7 @@ class Fit:
         if is_own_schedule:
             times = times_from_timesteps(schedule, self.timesteps)
         else:
-            times = schedule.time(np.array([level.ratio for level in own]))
+            times = np.minimum(schedule.time(np.array([level.ratio for level in own])), schedule.t_max)
         if request.is_dictated:
             if not np.allclose(request.dictated_times, times, rtol=1e-4, atol=0):
                 return None
@@ -120,18 +122,47 @@ class Fit:
         return from_unit_rows(levels, unit)
 
 
+def duration(seconds: float) -> str:
+    if seconds >= 120:
+        return f"{seconds / 60:.0f} min"
+    unit, factor = ("s", 1) if seconds >= 0.1 else ("ms", 1e3) if seconds >= 1e-4 else ("µs", 1e6)
+    return f"{seconds * factor:.3g} {unit}"
+
+
+class KeptPictures(NamedTuple):
+    """The greatest `speedup` at which a forecast kept the user's pictures to `least_psnr`, or 1 if none did.
+
+    It made `calls` model calls, and reached `psnr`, on runs that chose nothing.
+    """
+
+    least_psnr: float
+    speedup: float
+    calls: int
+    psnr: float
+
+    def __str__(self) -> str:
+        if self.speedup == 1:
+            return f"No forecast kept your own pictures to {self.least_psnr:g} dB."
+        outcome = f"keeps your own pictures to {self.psnr:.1f} dB, in {self.calls} calls"
+        return f"A forecast with speedup={self.speedup:g} {outcome}."
+
+
 @dataclass(frozen=True)
 class Match:
-    """The fewest calls whose error was no higher than that of the user's own setting.
+    """The fewest steps that are as accurate as the user's own setting, on average and in the worst cases.
 
     Attributes:
         steps: That number, or the baseline's own if no fewer would do.
-        error: Ours at `steps`: the mean RMS distance to the reference, on runs that chose nothing.
+        error: Ours at `steps`: the mean RMS distance to the reference, or the user's metric, on fresh seeds.
         baseline: The name of the user's setting.
         baseline_calls: Its model calls per image.
         baseline_error: Its error on the same runs.
         seconds: Our wall time per image, on the same runs.
         baseline_seconds: The same for the baseline.
+        calls: Our model calls at `steps`, which are fewer in an edit.
+        distance: The RMS distance of our samples from the user's own.
+        psnr: The same in decibels, on decoded pictures.
+        forecast: The other answer, for a pipeline: how fast the user's own pictures can be had.
     """
 
     steps: int
@@ -141,21 +172,32 @@ class Match:
     baseline_error: float
     seconds: float
     baseline_seconds: float
+    calls: int | None = None
+    distance: float | None = None
+    psnr: float | None = None
+    forecast: KeptPictures | None = None
 
     def __post_init__(self) -> None:
         for name in ("steps", "baseline_calls"):
             object.__setattr__(self, name, check_steps(int(getattr(self, name))))
+        object.__setattr__(self, "calls", check_steps(int(self.calls or self.steps)))
+        object.__setattr__(self, "forecast", self.forecast and KeptPictures(*self.forecast))
 
     @property
     def saves_calls(self) -> bool:
-        """Whether to switch at all."""
-        return self.steps < self.baseline_calls
+        """Whether to switch to our sampler at all."""
+        return (self.calls or self.steps) < self.baseline_calls
 
     def __str__(self) -> str:
         theirs = f"{self.baseline} at {self.baseline_calls} calls"
-        if not self.saves_calls:
-            return f"Nothing is saved: with fewer calls, the error was higher than that of {theirs}, so keep that."
-        return (
-            f"{self.steps} calls match {theirs}: error {self.error:.3g} against {self.baseline_error:.3g}, "
-            f"in {self.seconds:.2f} s an image against {self.baseline_seconds:.2f} s."
-        )
+        if self.saves_calls:
+            lines = [
+                f"{'1 call matches' if self.calls == 1 else f'{self.calls} calls match'} {theirs}: "
+                f"error {self.error:.3g} against {self.baseline_error:.3g}, "
+                f"in {duration(self.seconds)} an image against {duration(self.baseline_seconds)}."
+            ]
+            if self.distance is not None:
+                lines.append(f"Those samples are {self.distance:.3g} from your own, which is {self.psnr:.1f} dB.")
+        else:
+            lines = [f"Nothing is saved by our sampler: with fewer calls, it was less accurate than {theirs}."]
+        return "\n".join([*lines, *([str(self.forecast)] if self.forecast else [])])

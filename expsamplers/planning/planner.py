@@ -99,7 +99,8 @@ def _choose_plan(request: Request, solver: Solver) -> Plan:
         plan = _handed_over(request, request.handover, levels)
     else:
         plan = method.compile(schedule, levels)
-    return replace(plan, reason=f"{solver.method_name} on {where}" + (f", as {verdict}" if verdict else ""))
+    reason = f"{solver.method_name} on {where}" + (f", as {verdict}" if verdict else "")
+    return replace(plan, reason=reason, unused_calibration=verdict)
 
 
 def _handed_over(request: Request, handover: Handover, levels: list[Level]) -> Plan:

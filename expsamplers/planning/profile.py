@@ -15,6 +15,8 @@ from expsamplers.core.schedules import Array
 from expsamplers.methods.default import HIGH_TOP
 from expsamplers.planning.request import Request
 
+_USUAL_DATA = (0.1, 0.6, 3.0)  # RMS: of dim photographs, in between, and of strongly guided latents
+
 
 class Response(NamedTuple):
     """How x0 moves when the state is off its path by δ: by `along`·δ, plus `across`·|δ| in some other direction."""
@@ -70,6 +72,15 @@ class Profile:
         """Beyond this, the runs that were measured are no better than the plan would be."""
         return (len(self.angles) - 1) // 2
 
+    @cached_property
+    def data_scale(self) -> float:
+        """How large the data are against usual pictures and latents. Anywhere in their range, it is 1."""
+        predictions = self.paths[:, 1]
+        # A mean that all samples share is in x0 from the start, and does not count.
+        size = min(np.linalg.norm(predictions[-1]), np.linalg.norm(predictions - predictions[-1], axis=1).max())
+        low, usual, high = _USUAL_DATA
+        return 1.0 if low <= size <= high or not size else float(size) / usual
+
     def gain_at(self, calls: float) -> float:
         """The checks were few, so each counts for a third at the others' numbers of calls."""
         if not self.gains:
@@ -86,8 +97,6 @@ class Profile:
             return "the run starts above the levels that the calibration measured"
         if request.times and len(set(request.times)) < len(request.times):
             return "the levels repeat"
-        if request.steps > self.most_calls:
-            return f"the calibration serves at most {self.most_calls} calls"
         return None
 
     @cached_property

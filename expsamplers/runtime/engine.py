@@ -75,6 +75,7 @@ class Engine:
     ) -> None:
         schedule.check_prediction(prediction, plan.levels[0])
         self.plan, self._threshold, self._observer, self._rows = plan, threshold, observer, rows
+        self.times = [schedule.model_time(level.t) for level in plan.levels]
         self.output_forms: list[Form] = [schedule.output_form(prediction, level) for level in plan.levels[:-1]]
         calls = list(zip(self.output_forms, plan.levels, plan.rows, strict=False))
         self._to_x0 = [_Blend.of(*form.convert(DATA, level)) for form, level, _ in calls]

@@ -22,6 +22,7 @@ class CallContext(NamedTuple):
 
     level: Level
     next_level: Level  # the next one that differs
+    time: float  # as the model is told it
     output: Form
     memory: dict[str, Tensor]  # lasts for one run
 
@@ -72,7 +73,7 @@ class Guidance:
 
     def __call__(self, x: Tensor, t: Tensor, context: CallContext | None = None) -> Tensor:
         scale = self._scale_at(x, context)
-        if self.interval and not self.interval[0] <= (context.level.t if context else float(t[0])) <= self.interval[1]:
+        if self.interval and not self.interval[0] <= (context.time if context else float(t[0])) <= self.interval[1]:
             scale = 1.0
         if isinstance(scale, float) and scale == 1:
             return self.model(x, t, conditions.batched(len(x), self.condition))

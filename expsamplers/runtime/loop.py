@@ -43,14 +43,15 @@ def run(
     """Take `x` from the plan's first level to its last."""
     levels, holder = engine.plan.levels, Run()
     dtype = torch.int64 if integer_timesteps else torch.promote_types(x.dtype, torch.float32)
+    shape = x.shape[:1]
     memory: dict[str, Tensor] = {}
     calls = range(len(levels) - 1)
     for call in tqdm(calls, unit="call") if progress else calls:
         level = levels[call]
-        t = torch.full((len(x),), level.t, dtype=dtype, device=x.device)
+        t = torch.full(shape, engine.times[call], dtype=dtype, device=x.device)
         if isinstance(model, Guidance):
             following = next((other for other in levels[call + 1 : call + 3] if other != level), level)
-            output = model(x, t, CallContext(level, following, engine.output_forms[call], memory))
+            output = model(x, t, CallContext(level, following, engine.times[call], engine.output_forms[call], memory))
         else:
             output = model(x, t)
         if not isinstance(output, Tensor):

@@ -1,5 +1,6 @@
 """Running somebody's pipeline with a scheduler of our choice, and leaving it as it was."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,15 +8,19 @@ from typing import Any
 import torch
 
 from expsamplers.calibration.runner import Arguments
+from expsamplers.core.plan import Plan
 from expsamplers.pipelines.calls import read_call
 from expsamplers.pipelines.traits import accepts, traits_of
+from expsamplers.planning import students
+from expsamplers.planning.request import Request
 from expsamplers.runtime.noise import hashed_seed
 from expsamplers.runtime.trial import Trial
 from expsamplers.scheduler.attaching import assign, scheduler_for
 
 
 @contextmanager
-def _borrowed(pipe: Any, scheduler: Any) -> Iterator[None]:
+def borrowed(pipe: Any, scheduler: Any) -> Iterator[None]:
+    """While this lasts, the pipeline has that scheduler and no progress bar."""
     original, progress_bar = pipe.scheduler, getattr(pipe, "_progress_bar_config", {})
     try:
         assign(pipe, scheduler)
@@ -43,7 +48,7 @@ def run_pipeline(
     keywords = {**arguments, "num_inference_steps": steps, "generator": torch.Generator().manual_seed(seed)}
     if accepts(pipe, "output_type"):
         keywords["output_type"] = output_type
-    with _borrowed(pipe, scheduler), _seeded_globally(seed), torch.no_grad():
+    with borrowed(pipe, scheduler), _seeded_globally(seed), torch.no_grad():
         return pipe(**keywords)
 
 
@@ -54,6 +59,7 @@ class PipelineRunner:
         traits = traits_of(pipe)
         if traits.is_distilled or pipe.scheduler.config.get("distilled"):
             raise ValueError("this model is distilled: it predicts whole steps, which a calibration cannot improve")
+        self._may_be_student = traits.takes_prompt and pipe.scheduler.config.get("distilled") is None
         traits.check_measurable()
         options = {"integer_timesteps": True} if integer_timesteps else {}
         self._pipe, self.architecture = pipe, traits.architecture
@@ -62,9 +68,20 @@ class PipelineRunner:
         )
         self.schedule = self._scheduler.schedule
 
+    def _checked_choice(self, trial: Trial, request: Request) -> Plan:
+        """Only a call tells its guidance, and so whether the model is like schnell or Turbo."""
+        config = self._scheduler.config
+        is_like_turbo = config.get("timestep_spacing") == "trailing" and students.could_be_student(0, request.guidance)
+        is_like_schnell = students.is_like_schnell(request.schedule, request.guidance)
+        if self._may_be_student and (is_like_turbo or (is_like_schnell and not config.get("use_dynamic_shifting"))):
+            raise ValueError(
+                f"{students.NOT_CALIBRATED}. If it is an ordinary one, attach(pipe, distilled=False) first"
+            )
+        return trial.choose(request)
+
     def run(self, arguments: Arguments, seed: int, trial: Trial) -> None:
         scheduler = self._scheduler.fork()
-        scheduler.trial = trial
+        scheduler.trial = trial._replace(choose=functools.partial(self._checked_choice, trial))
         whole = {"strength": 1.0} if read_call(self._pipe, arguments).strength < 1 else {}
         run_pipeline(self._pipe, scheduler, {**arguments, **whole}, trial.steps, seed)
         if scheduler.step_index != trial.steps:

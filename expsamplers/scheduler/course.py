@@ -34,7 +34,8 @@ class Course:
         timesteps: What the model is told at each position.
         is_whole: Whether those are integers.
         may_move: Whether these are our own levels for a whole run, which an edit would have to move.
-        is_stock: Whether the plan imitates the replaced scheduler. `order` and `noise_scale` are then that one's.
+        imitation_cause: Why the plan imitates the replaced scheduler, if it does. It then has that one's `order`
+            and `noise_scale`.
     """
 
     plan: Plan
@@ -42,9 +43,13 @@ class Course:
     timesteps: list[float]
     is_whole: bool
     may_move: bool = False
-    is_stock: bool = False
+    imitation_cause: str | None = None
     order: int = 1
     noise_scale: float = 1.0
+
+    @property
+    def is_stock(self) -> bool:
+        return self.imitation_cause is not None
 
     @property
     def start(self) -> int:
@@ -61,6 +66,7 @@ class Job:
 
     Attributes:
         oddity: What is odd about the caller's levels, if the default sampler cannot be trusted on them.
+        edit_start: The level at which an edit starts, in place of the one that its strength means.
     """
 
     settings: Settings
@@ -71,6 +77,7 @@ class Job:
     solver: Solver
     choose: Chooser
     oddity: str | None = None
+    edit_start: float | None = None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Job":
         return self
@@ -135,9 +142,9 @@ class Job:
 
         `can_move` says that the loop would follow a change to the later timesteps.
         """
-        if course.is_stock:
+        if course.imitation_cause:
             is_same = start == course.start and not eta
-            return course if is_same else self._imitated(start, course.plan.reason, eta, is_position=True)
+            return course if is_same else self._imitated(start, course.imitation_cause, eta, is_position=True)
         solver = replace(self.solver, eta=eta) if eta and self.solver.method == "ddim" else self.solver
         is_measured = solver.calibration is None or solver.calibration.covers_size(size, self.request.schedule)
         if start == course.start and solver is self.solver and (is_measured or size == self.request.size):
@@ -190,7 +197,11 @@ class Job:
     def _first_order(self, request: Request, solver: Solver, cause: str, skipped: Any = ()) -> Course:
         """A method that the user named still runs."""
         course = self._ours(request, replace(solver, method=solver.method or "euler", calibration=None), skipped)
-        return replace(course, plan=replace(course.plan, reason=f"{course.plan.reason}, because {cause}"))
+        return replace(course, plan=self._explained(course.plan, course.plan.reason, cause))
+
+    def _explained(self, plan: Plan, what: str, cause: str) -> Plan:
+        unused = cause if self.solver.calibration else None
+        return replace(plan, reason=f"{what}, because {cause}", unused_calibration=unused)
 
     def _started_stock(self) -> Any:
         config = self.settings.config
@@ -200,21 +211,23 @@ class Job:
 
     @cached_property
     def _stock_times(self) -> Array:
+        if self.edit_start is not None:  # at whichever position the pipeline's rounding starts it
+            skipped = self.call.skipped_steps(self.request.steps)
+            return self.edit_start + 1e-7 * self.request.schedule.t_max * (skipped - np.arange(self.request.steps))
         return stock.step_times(self._started_stock(), self.request.schedule, self.request.steps)
 
     def _imitated(self, start: int, cause: str, eta: float = 0.0, is_position: bool = False) -> Course:
-        """`start` counts stock's steps, unless it `is_position` in the timesteps. `cause` is then the whole reason."""
+        """`start` counts stock's steps, unless it `is_position` in the timesteps."""
         replaced, schedule = self._started_stock(), self.request.schedule
         levels = (*schedule.levels(stock.call_times(replaced, schedule)), schedule.clean)
         start = start if is_position else start * replaced.order
         plan, noise_scale = imitate(replaced, schedule, self.settings.prediction, levels[start:], start, eta)
-        reason = cause if is_position else f"the method and levels of {type(replaced).__name__}, because {cause}"
         return Course(
-            replace(plan, reason=reason),
+            self._explained(plan, f"the method and levels of {type(replaced).__name__}", cause),
             levels[:start],
             replaced.timesteps.tolist(),
             is_whole=not replaced.timesteps.is_floating_point(),
-            is_stock=True,
+            imitation_cause=cause,
             order=replaced.order,
             noise_scale=noise_scale,
         )
@@ -233,13 +246,13 @@ class Job:
     def _split_times(self, start: int) -> Array:
         """A base and its refiner have other networks and scales, but must meet at one level.
 
-        So both take the grid that they would have with no calibration, or stock's if either could be a student.
+        So both take the grid for no calibration and no known scale, or stock's if either could be a student.
         """
         request, solver = self.request, replace(self.solver, calibration=None)
         is_free = not (request.is_dictated or solver.grid)
         if is_free and students.could_be_student(request.steps, None):
             return self._stock_times
-        whole = np.array([level.t for level in choose_plan(request, solver).levels[:-1]])
+        whole = np.array([level.t for level in choose_plan(replace(request, guidance=None), solver).levels[:-1]])
         if not (is_free and start and self.call.denoising_end):
             return whole
         # An edit keeps stock's levels down to the cutoff, and then takes the level at which the refiner will start.

@@ -54,7 +54,7 @@ def imitate(
 
     scale = unit_scale(start)
     noise_scale = float(getattr(stock, "init_noise_sigma", 1.0)) * scale
-    x, predictions, rows = draw(generator), [], []
+    x, predictions, rows = draw(generator), list[Tensor](), []
     for position, (level, end) in enumerate(pairwise(levels), start):
         predictions = [draw(generator), *predictions[: _LONGEST_HISTORY - 1]]
         of_x, of_output = schedule.output_form(prediction, level).convert(DATA, level)

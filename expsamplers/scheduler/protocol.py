@@ -5,6 +5,7 @@ import math
 import uuid
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from threading import get_ident
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +17,7 @@ from expsamplers.core.plan import Plan
 from expsamplers.core.schedules import Schedule
 from expsamplers.pipelines.frames import running_call
 from expsamplers.pipelines.traits import Traits, traits_of
+from expsamplers.planning.calibration import warn_if_unused
 from expsamplers.planning.planner import choose_plan
 from expsamplers.runtime.engine import Engine, Run, RunState
 from expsamplers.runtime.noise import Generators, NoiseSource
@@ -73,6 +75,7 @@ class ExpScheduler(ConfiguredScheduler):
     """
 
     on_step: Callable[[Tensor], Any] | None = None  # is shown each new state; the one hook that all pipelines reach
+    edit_start: float | None = None  # set by a comparison, whose reference must start where another run does
     trial: Trial | None = None  # set by a calibration, on a scheduler of its own
 
     _run: _Run | None = None
@@ -85,6 +88,7 @@ class ExpScheduler(ConfiguredScheduler):
         self._is_stochastic = self._settings.solver.is_stochastic
         self._handle = compiled.register(self)
         self._origin = uuid.uuid4()
+        self._warnings: set[str] = set()
         self._unfinished: set[int] = set()  # the threads that began a run
 
     def serve(self, pipe: Any) -> None:
@@ -170,6 +174,7 @@ class ExpScheduler(ConfiguredScheduler):
         traits = traits_of(self._pipeline() if pipe is None and self._pipeline else pipe)
         self._check(traits)
         job = Job.of(self.settings, traits, call, Arguments(num_inference_steps, timesteps, sigmas, mu), self._choose)
+        job = job if self.edit_start is None else replace(job, edit_start=self.edit_start)
         course, replaced = job.course(), self._run
         dtype = torch.int64 if course.is_whole else torch.float32
         timeline = Timeline.of(course.timesteps, dtype, device, replaced.setup.timeline if replaced else None)
@@ -288,6 +293,7 @@ class ExpScheduler(ConfiguredScheduler):
         start = timeline.locate(timestep, setup.begin_index)
         can_move = isinstance(timestep, Tensor) and timeline.position(timestep) is not None
         course = job.at_first_step(setup.course, start, eta, math.prod(sample.shape[1:]), can_move)
+        warn_if_unused(course.plan.unused_calibration, self._warnings)
         if course is setup.course:
             return setup if timeline is setup.timeline else setup._replace(timeline=timeline)
         if course.timesteps != timeline.values:

@@ -1,7 +1,6 @@
 """The diffusers scheduler that ours replaced. It defines what a call means."""
 
 import inspect
-import warnings
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
@@ -97,9 +96,7 @@ def started(config: Config, arguments: Arguments, first_order: bool = False) -> 
         stock = replaced_scheduler(config | {"_replaced_class": None})
     if any(each is not None for each in lists.values()) and config["noise_schedule"] != "flow":
         stock.register_to_config(**dict.fromkeys(_RESPACINGS, False))  # with which it would refuse them
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # NumPy's, about stock's own conversions
-        stock.set_timesteps(**keywords)
+    stock.set_timesteps(**keywords)
     return stock
 
 

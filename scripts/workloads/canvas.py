@@ -69,6 +69,10 @@ class CanvasNetwork(ModelMixin, ConfigMixin):
         context = getattr(self.canvas.painter, "cache_context", None)
         return context(*args, **keywords) if context else contextlib.nullcontext()
 
+    def _reset_stateful_cache(self) -> None:
+        """Pipelines call this after each run."""
+        getattr(self.canvas.painter, "_reset_stateful_cache", lambda: None)()
+
     def predict(self, x: Tensor, t: Tensor, labels: Tensor) -> Tensor:
         level = self.schedule.level(float(t.flatten()[0]))
         x0 = self.canvas(x, torch.tensor(level.alpha), torch.tensor(level.sigma), labels.flatten().long())
@@ -89,7 +93,9 @@ class FluxCanvas(CanvasNetwork):
 class WanCanvas(CanvasNetwork):
     """Its videos have one frame."""
 
-    def forward(self, hidden_states: Tensor, timestep: Tensor, encoder_hidden_states: Tensor, **_: Any) -> tuple[Tensor]:
+    def forward(
+        self, hidden_states: Tensor, timestep: Tensor, encoder_hidden_states: Tensor, **_: Any
+    ) -> tuple[Tensor]:
         return (self.predict(hidden_states[:, :, 0], timestep, encoder_hidden_states)[:, :, None],)
 
 

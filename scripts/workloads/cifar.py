@@ -7,6 +7,7 @@ from diffusers import DDPMPipeline, DiffusionPipeline, ImagePipelineOutput, UNet
 from diffusers.models.attention_processor import Attention
 from torch import Tensor
 
+from workloads.networks import as_images
 from workloads.winograd import use_winograd
 
 
@@ -52,7 +53,7 @@ class CifarPipeline(DiffusionPipeline):
             epsilon = predict_epsilon(self.unet, scheduler.scale_model_input(x, t), t, guidance_scale)
             x = scheduler.step(epsilon, t, x).prev_sample
         if output_type == "pil":
-            return ImagePipelineOutput(self.numpy_to_pil((x / 2 + 0.5).clamp(0, 1).permute(0, 2, 3, 1).numpy()))
+            return ImagePipelineOutput(as_images(x))
         return ImagePipelineOutput(x)
 
 

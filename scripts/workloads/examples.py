@@ -10,10 +10,11 @@ from torch import Tensor
 
 import expsamplers as es
 from expsamplers.planning.derivation import HISTORY
+from expsamplers.planning.request import Request
 from workloads import cifar
 from workloads.canvas import Canvas
 from workloads.networks import NETWORKS, SIZE
-from workloads.settings import CACHE
+from workloads.settings import CACHE, SMALL, Setting
 
 SEED = 5000
 SCHEDULES = {
@@ -39,6 +40,28 @@ class Examples(NamedTuple):
     noise: Tensor
     labels: Tensor
     reference: Tensor
+
+
+DEVELOPMENT = [
+    *(each for each in SMALL if each.network != "shapes"),
+    Setting("latents", "flux", 3.5, 8),
+    Setting("photos", "flux", 3.5, 4),
+    Setting("photos", "wan", 7.5, 8),
+    Setting("latents", "sdxl", 7.5, 8),
+]
+"""The workloads that calibration's constants are chosen on."""
+
+
+def case_of(setting: Setting) -> Case:
+    kind = "low_top" if setting.kind in ("epsilon", "sdxl") else "pure_noise_top"
+    return Case(kind, setting.network, setting.scale, setting.block)
+
+
+def request_for(setting: Setting, steps: int) -> Request:
+    """What the setting's pipeline would ask for."""
+    case = case_of(setting)
+    guidance = 1.0 if setting.kind == "flux" else setting.scale
+    return Request(SCHEDULES[case.kind], steps, guidance=guidance, size=examples(case).noise[0].numel())
 
 
 @functools.cache
@@ -86,10 +109,13 @@ def examples(case: Case) -> Examples:
     if not path.exists():
         network, schedule, side = NETWORKS.get(case.network), SCHEDULES[case.kind], SIZE * case.block
         shape = (216 if case.block == 1 else 24, network.channels, side, side) if network else (24, 3, 32, 32)
+        shape = (10, *shape[1:]) if not network and case.scale > 1 else shape  # these cost most
         noise = torch.randn(shape, generator=torch.Generator().manual_seed(SEED + int(10 * case.scale)))
         labels = torch.tensor(np.resize(network.labels(for_test=False) if network else [0], len(noise)))
         times = es.GRIDS["logistic"](schedule, 60, centre=1.3 + np.log(case.block) / 2)
-        table = torch.tensor(as_table(es.METHODS["unipc_2"].compile(schedule, [*schedule.levels(times), schedule.clean])))
+        table = torch.tensor(
+            as_table(es.METHODS["unipc_2"].compile(schedule, [*schedule.levels(times), schedule.clean]))
+        )
         results = [run(table, case, *batch) for batch in zip(noise.split(24), labels.split(24), strict=True)]
         path.parent.mkdir(parents=True, exist_ok=True)
         torch.save([noise, labels, torch.cat(results)], path)

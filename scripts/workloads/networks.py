@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 from diffusers import FluxPipeline, FluxTransformer2DModel, UNet2DModel
+from diffusers.utils.pil_utils import numpy_to_pil
+from PIL import Image
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from torch.nn.functional import linear, one_hot, pixel_shuffle, pixel_unshuffle, silu
@@ -87,6 +89,11 @@ def to_pixels(x: Tensor) -> Tensor:
         return x
     decoder = load_file(WEIGHTS / "latents" / "decoder.safetensors")
     return pixel_shuffle(linear(x.movedim(1, -1), **decoder).movedim(-1, 1), 2)
+
+
+def as_images(pixels: Tensor) -> list[Image.Image]:
+    """From values in [−1, 1]."""
+    return numpy_to_pil((pixels / 2 + 0.5).clamp(0, 1).permute(0, 2, 3, 1).numpy())
 
 
 _HAAR = torch.tensor([[1, 1, 1, 1], [1, -1, 1, -1], [1, 1, -1, -1], [1, -1, -1, 1]]) / 2

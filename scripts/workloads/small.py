@@ -15,7 +15,7 @@ from torch import Tensor
 
 import expsamplers as es
 from expsamplers.core.schedules import Form, Level
-from workloads.networks import NETWORKS, SIZE, predict_v, to_pixels
+from workloads.networks import NETWORKS, SIZE, as_images, predict_v, to_pixels
 
 SCHEDULERS = {
     "epsilon": partial(DPMSolverMultistepScheduler, beta_start=0.00085, beta_end=0.012, beta_schedule="scaled_linear"),
@@ -70,8 +70,7 @@ class SmallPipeline(DiffusionPipeline):
         for t in timesteps:
             x = self.scheduler.step(guided(x * self._input_scale(t), t.expand(len(x))), t, x).prev_sample
         if output_type == "pil":
-            pixels = (to_pixels(x) / 2 + 0.5).clamp(0, 1)
-            return ImagePipelineOutput(self.numpy_to_pil(pixels.permute(0, 2, 3, 1).numpy()))
+            return ImagePipelineOutput(as_images(to_pixels(x)))
         return ImagePipelineOutput(x)
 
     def _input_scale(self, t: Tensor) -> Tensor | float:
