@@ -64,7 +64,7 @@ def test_the_reference_of_a_flow_with_a_terminal_shift_is_converged():
     workload = PipelineWorkload(pipe, [call], 0)
     scheduler = es.attach(pipe, **workload.reference.options)
     run(pipe, call, num_inference_steps=20)
-    assert scheduler.sigmas[-2] < 0.002
+    assert scheduler.sigmas[-2] < 0.5 / 20  # where the logistic grid ends
 
 
 def test_a_bare_model_is_compared_and_the_result_prints_shows_and_saves(tmp_path):

@@ -203,7 +203,7 @@ def lora_of(path, layers, **more):
 def test_a_flux_lora_keeps_its_text_encoder_and_norm_layers(text_model, tmp_path):
     layers = {
         "transformer.transformer_blocks.0.attn.to_v": 16,
-        "text_encoder.text_model.encoder.layers.0.self_attn.v_proj": 16,
+        "text_encoder.encoder.layers.0.self_attn.v_proj": 16,
     }
     norms = {"transformer.transformer_blocks.0.attn.norm_q.weight": torch.full((8,), 3.0)}
     file, outputs = lora_of(tmp_path / "flux.safetensors", layers, **norms), []

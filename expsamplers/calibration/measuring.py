@@ -60,7 +60,7 @@ class Measurer:
     def _run(
         self, run: int, steps: int, choose: Callable[[Request], Plan], rows: RowSource | None = None
     ) -> Trajectory:
-        trajectory = Trajectory(self._progress.count)
+        trajectory = Trajectory(self._progress.count, self._data_scale)
 
         def recorded(request: Request) -> Plan:
             self._request = request

@@ -5,11 +5,11 @@ from functools import lru_cache
 
 import numpy as np
 import torch
-from scipy.interpolate import CubicSpline
 from torch import Tensor
 
 from expsamplers.core.plan import Plan
 from expsamplers.core.schedules import Array
+from expsamplers.planning.profile import PathSpline
 
 _VALUES_PER_SAMPLE = 8192
 _VALUES_PER_BATCH = 32768
@@ -36,8 +36,8 @@ class Trajectory:
     At each call it holds the unit state and the predicted x0, and at the end the result twice.
     """
 
-    def __init__(self, on_call: Callable[[], object]) -> None:
-        self._on_call = on_call
+    def __init__(self, on_call: Callable[[], object], data_scale: float) -> None:
+        self._on_call, self._data_scale = on_call, data_scale
 
     def follow(self, plan: Plan) -> Plan:
         """Take note of the run's plan, which comes before its first call."""
@@ -56,8 +56,7 @@ class Trajectory:
 
     def paths_at(self, angles: Array) -> Array:
         """The paths, interpolated."""
-        weights = CubicSpline(-self.angles, np.eye(len(self.angles)))(-np.minimum(angles, self.angles[0]))
-        return np.tensordot(weights, self.paths, 1)
+        return PathSpline(self.angles, self._data_scale)(self.paths, angles)
 
     def scale_against_grid(self) -> float:
         """By what factor the grid lies below the levels at which x0 moves, half way through either.

@@ -141,9 +141,11 @@ def between(grid: Grid, schedule: Schedule, steps: int, first: float | None = No
         positions = np.interp(ends, angles, range(count + 1))
         count = min(math.ceil(count * steps / max(np.ptp(positions), 0.1) - 0.5), 20 * steps, MAX_STEPS)
     inner = np.interp(np.linspace(positions[0], positions[1], steps + 1)[1:-1], range(len(angles)), angles)
-    times = np.array([start, *schedule.time(np.tan(-inner)), *([] if last is None else [last])])
-    if (np.diff(times) >= 0).any() or times[-1] < schedule.domain[0]:  # the part lies off the grid's ends
-        times = np.linspace(start, schedule.domain[0] if last is None else last, steps + 1)[: len(times)]
+    inner_times = np.maximum(schedule.time(np.tan(-inner)), schedule.domain[0])
+    times = np.array([start, *inner_times, *([] if last is None else [last])])
+    if (np.diff(times) >= 0).any():  # the part lies off the grid's ends, so it is spaced evenly in the angle
+        bottom = schedule.level(schedule.domain[0] if last is None else last).angle
+        times[1:steps] = schedule.time(np.tan(np.linspace(-ends[0], bottom, steps + 1)[1:-1]))
     return times
 
 

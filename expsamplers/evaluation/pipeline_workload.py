@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +81,8 @@ class PipelineWorkload(Workload):
         return float(scheduler.plan.levels[0].t)
 
     def _build(self, sampler: Sampler, on_step: Callable[[Tensor], None] = lambda _: None) -> Any:
+        if sampler.start is not None and sampler.start <= self._ours.schedule.t_min:  # there is no step left to take
+            sampler = replace(sampler, options={**sampler.options, "method": "euler"})
         self.latest_scheduler = rivals.build(sampler, self._ours, on_step)  # whose plan says what ran
         return self.latest_scheduler
 

@@ -126,12 +126,12 @@ def _inverse(request: Request, solver: Solver, sigmas: Array) -> tuple[Plan, lis
 
 
 def _with_mask_kept(result: Tensor, denoised: Tensor, mask: Tensor | None) -> Tensor:
-    """ComfyUI keeps a region by returning it as x0. A calibrated last row adds to that x0, and would move it."""
+    """ComfyUI keeps a region by returning it as x0. A calibrated last row adds to that, and would move it."""
     return result if mask is None else torch.lerp(denoised.to(result), result, mask.to(result))
 
 
 class _HostRun:
-    """Calls the host back as its own samplers do: once for each step, and for noise between the sigmas that it spans."""
+    """Calls the host back as its own samplers do: once for each step, and for the noise between two sigmas."""
 
     def __init__(
         self, plan: Plan, step_starts: list[int], x: Tensor, callback: Callable[[dict[str, Any]], object] | None

@@ -58,7 +58,8 @@ class Solver:
     def times_for(self, request: Request) -> Array:
         """The grid's times for the calls, followed by the end's unless that is σ = 0."""
         if self.grid in (None, TUNED_GRID):
-            grid: grids.Grid = request.default.grid
+            # What guidance does to the grid was tuned with the default method's damping.
+            grid: grids.Grid = (replace(request, guidance=1.0) if self.method else request).default.grid
         else:
             grid = grids.checked(self.grid) if callable(self.grid) else grids.GRIDS[str(self.grid)]
         return grids.between(grid, request.schedule, request.steps, request.first, request.last)

@@ -4,7 +4,7 @@ It holds unit states, x / √(α² + σ²), as functions of the angle atan(σ/α
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from expsamplers.core.schedules import Array
 from expsamplers.methods.default import HIGH_TOP
 from expsamplers.planning.request import Request
 
-_USUAL_DATA = (0.1, 0.6, 3.0)  # RMS: of dim photographs, in between, and of strongly guided latents
+_USUAL_DATA = (0.1, 0.75, 3.0)  # RMS: of dim photographs, between pictures and latents, and of strongly guided latents
 
 
 class Response(NamedTuple):
@@ -24,6 +24,30 @@ class Response(NamedTuple):
     angle: float
     along: float
     across: float
+
+
+def _for_unit_data(angles: Array, data_scale: float) -> tuple[Array, Array]:
+    """The angles, and the lengths of unit states, as they are once the data are divided by their scale."""
+    signal, noise = data_scale * np.cos(angles), np.sin(angles)
+    return np.arctan2(noise, signal), np.hypot(noise, signal)
+
+
+class PathSpline:
+    """Interpolates states and predictions between falling angles. They are smooth in those of data of unit scale."""
+
+    def __init__(self, angles: Array, data_scale: float) -> None:
+        from scipy.interpolate import CubicSpline  # slow to import, and only a calibration needs it
+
+        self._top, self._data_scale = angles[0], data_scale
+        known, self._norms = _for_unit_data(angles, data_scale)
+        self._weights = CubicSpline(-known, np.eye(len(angles)))
+
+    def __call__(self, paths: Array, angles: Array) -> Array:
+        """`paths` holds a state and an x0 at each of the known angles. So does the result, at each of `angles`."""
+        wanted, norms = _for_unit_data(np.minimum(angles, self._top), self._data_scale)
+        weights = self._weights(-wanted)
+        states = np.tensordot(weights * norms[..., None] / self._norms, paths[:, 0], 1)
+        return np.stack([states, np.tensordot(weights, paths[:, 1], 1)], axis=angles.ndim)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,19 +124,19 @@ class Profile:
         return None
 
     @cached_property
-    def _spline(self) -> Callable[[Array], Array]:
-        from scipy.interpolate import CubicSpline  # slow to import, and only a calibration needs it
-
-        return CubicSpline(-self.angles, self.paths)
+    def _spline(self) -> PathSpline:
+        return PathSpline(self.angles, self.data_scale)
 
     def paths_at(self, angles: Array) -> Array:
         """The state and x0 at each of `angles`, which may have any shape."""
-        return np.asarray(self._spline(-np.minimum(angles, self.angles[0])))
+        return self._spline(self.paths, angles)
 
     def response_at(self, angles: Array) -> tuple[Array, Array]:
         """`along` and `across`, held level beyond the angles that were measured."""
-        measured, along, across = np.array(self.responses).T
-        return np.interp(angles, measured, along), np.interp(angles, measured, across)
+        measured, *responses = np.array(self.responses).T
+        (known, known_norms), (wanted, norms) = (_for_unit_data(each, self.data_scale) for each in (measured, angles))
+        along, across = (np.interp(wanted, known, each * known_norms) / norms for each in responses)
+        return along, across
 
     def blended(self, other: "Profile", share: float) -> "Profile":
         """The profile whose inner products and responses lie that share of the way to `other`'s.

@@ -110,7 +110,8 @@ class Job:
             size=math.prod(config["latent_shape"]) if config["latent_shape"] else call.size,
             time_format="int64" if is_whole else traits.flow_time_format if is_flow else "float32",
         )
-        if request.is_uneven and not (solver.method or solver.calibration) and config["denoise_final"]:
+        is_default = choose is choose_plan and not (solver.method or solver.calibration)
+        if is_default and request.is_uneven and config["denoise_final"]:
             oddity = "the given levels are far from even"
         if solver.grid == "ays" and traits.is_sdxl:
             solver = replace(solver, grid="ays_sdxl")
@@ -127,12 +128,12 @@ class Job:
             return self._for_student(start, cause, is_published)
         if self.call.is_split:
             return self._ours(request.at(self._split_times(start)), solver)
-        if request.is_dictated or solver.grid:  # stock would cut these as they are
+        if (request.is_dictated or solver.grid) and self.edit_start is None:  # stock would cut these as they are
             return self._ours(request, solver)
         if not (start or self.call.windows):
             return replace(self._ours(request, solver), may_move=True)
         # Stock's levels as far as the start, so that a strength keeps its meaning, and ours from there.
-        rest = replace(request, steps=request.steps - start, first=self._stock_times[start] if start else None)
+        rest = replace(request, steps=request.steps - start, first=self._stock_times[start] if start else None, times=None)
         if self.call.windows:
             rest = rest.at(self._pinned_times(rest, self._stock_times[start:]))
         return self._ours(rest, solver, request.levels(self._stock_times[: start + 1])[:start])
@@ -246,13 +247,13 @@ class Job:
     def _split_times(self, start: int) -> Array:
         """A base and its refiner have other networks and scales, but must meet at one level.
 
-        So both take the grid for no calibration and no known scale, or stock's if either could be a student.
+        So both take the grid for no calibration and no guidance, or stock's if either could be a student.
         """
         request, solver = self.request, replace(self.solver, calibration=None)
         is_free = not (request.is_dictated or solver.grid)
         if is_free and students.could_be_student(request.steps, None):
             return self._stock_times
-        whole = np.array([level.t for level in choose_plan(replace(request, guidance=None), solver).levels[:-1]])
+        whole = np.array([level.t for level in choose_plan(replace(request, guidance=1.0), solver).levels[:-1]])
         if not (is_free and start and self.call.denoising_end):
             return whole
         # An edit keeps stock's levels down to the cutoff, and then takes the level at which the refiner will start.

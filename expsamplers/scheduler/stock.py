@@ -115,7 +115,8 @@ def call_times(stock: Any, schedule: Schedule) -> Array:
 
 def step_times(stock: Any, schedule: Schedule, steps: int) -> Array:
     """The level at which a started scheduler begins each of its steps, strictly falling."""
-    times = call_times(stock, schedule)[:: stock.order][:steps]
+    times = call_times(stock, schedule) if isinstance(schedule, FlowMatching) else stock.timesteps.double().numpy()
+    times = np.clip(times[:: stock.order][:steps], schedule.t_min, schedule.t_max)
     # PNDM repeats a timestep, and rounding can make others equal.
     gaps = 1e-5 * (schedule.t_max - schedule.t_min) * np.arange(len(times))
     return np.minimum(np.maximum.accumulate((times + gaps)[::-1])[::-1] - gaps, schedule.t_max - gaps)
