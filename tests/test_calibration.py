@@ -156,7 +156,9 @@ def test_the_size_of_a_flows_data_does_not_matter(factor):
         calibration = es.calibrate(model, 6, like=noise(6, 3, 4, 4), progress=False, **options)
         sample = functools.partial(es.sample, model, noise(64, 3, 4, 4, seed=77), **options)
         reference = sample(steps=300, method="unipc_2", grid="logistic")
-        errors.append([rms(sample(steps=steps, calibration=calibration) - reference) / scale for steps in (5, 6, 7, 9, 12)])
+        errors.append(
+            [rms(sample(steps=steps, calibration=calibration) - reference) / scale for steps in (5, 6, 7, 9, 12)]
+        )
     assert statistics.geometric_mean(errors[1]) < 1.3 * statistics.geometric_mean(errors[0])
 
 

@@ -17,7 +17,7 @@ from tiny_pipelines import BUILDERS, run
 import expsamplers as es
 from expsamplers.comfyui import NODE_CLASS_MAPPINGS
 
-pytestmark = pytest.mark.comfyui
+pytestmark = [pytest.mark.comfyui, pytest.mark.filterwarnings("ignore:Should have t[ab]:UserWarning:torchsde")]
 
 SAMPLER, FORECAST, CALIBRATE = (NODE_CLASS_MAPPINGS[name]() for name in ("ExpSampler", "ExpForecast", "ExpCalibrate"))
 KINDS = pytest.mark.parametrize("kind", ["sd", "flux"])
@@ -60,8 +60,11 @@ class Job:
         config = models.SD15(dict(SD_UNET)) if kind == "sd" else flux
         config.set_inference_dtype(torch.float32, None)
         model = config.get_model({})
+        generator = torch.Generator().manual_seed(0)
         for weight in model.parameters():
-            torch.nn.init.normal_(weight, 0.5 if weight.ndim == 1 else 0, 0.5 / weight[0].numel() ** 0.5)
+            torch.nn.init.normal_(weight, 0.5 if weight.ndim == 1 else 0, 0.5 / weight[0].numel() ** 0.5, generator)
+        if kind != "sd":  # a trained network is smooth in time, but random weights on the fast waves of t are not
+            model.diffusion_model.time_in.in_layer.weight.data.unflatten(1, (2, 128))[..., :80] = 0
         self.model = comfy.model_patcher.ModelPatcher(model, torch.device("cpu"), torch.device("cpu"))
         self.prompts = [[[noise(1, 5, 16, seed=seed), {"pooled_output": noise(1, 16, seed=seed)}]] for seed in (1, 2)]
         self.empty, self.cfg, self.sigmas = (

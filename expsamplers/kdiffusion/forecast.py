@@ -99,8 +99,7 @@ class _Denoiser:
         self._model, self._plan, self._forecaster = model, plan, Forecaster(plan)
         self._sigmas = np.array([level.sigma for level in plan.levels[:-1]])
         self._due = list(plan.calls)
-        self._latest = -1  # the step of the latest call
-        self._visits_twice = False
+        self._latest, self._was_visited_twice = -1, False  # of the latest call that was on a step's level
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)  # samplers look inside for the model's kind
@@ -109,13 +108,11 @@ class _Denoiser:
         value = float(sigma.flatten()[0])
         step = int(np.abs(self._sigmas - value).argmin())
         is_on_level = math.isclose(value, self._sigmas[step], rel_tol=2e-3)
-        is_return = is_on_level and step == self._latest
-        self._visits_twice |= is_return
-        self._latest = step if is_on_level else self._latest
-        # Heun comes to a level first with a trial state. Churn and stages call between the levels.
-        is_due = (
-            self._due and value <= self._sigmas[self._due[0]] * (1 + 2e-3) and (is_return or not self._visits_twice)
-        )
+        # Heun comes to each level first with a trial state, which is passed over. Other samplers do so at some levels.
+        is_trial = is_on_level and step != self._latest and self._was_visited_twice
+        if is_on_level:
+            self._latest, self._was_visited_twice = step, step == self._latest
+        is_due = self._due and value <= self._sigmas[self._due[0]] * (1 + 2e-3) and not is_trial
         if is_due or len(self._due) == len(self._plan.calls):
             step, denoised = self._due.pop(0), self._model(x, sigma, *args, **keywords)
             # A sampler has no other place for a correction than its own state, which it goes on with.

@@ -133,7 +133,9 @@ class Job:
         if not (start or self.call.windows):
             return replace(self._ours(request, solver), may_move=True)
         # Stock's levels as far as the start, so that a strength keeps its meaning, and ours from there.
-        rest = replace(request, steps=request.steps - start, first=self._stock_times[start] if start else None, times=None)
+        rest = replace(
+            request, steps=request.steps - start, first=self._stock_times[start] if start else None, times=None
+        )
         if self.call.windows:
             rest = rest.at(self._pinned_times(rest, self._stock_times[start:]))
         return self._ours(rest, solver, request.levels(self._stock_times[: start + 1])[:start])
