@@ -36,6 +36,7 @@ SECTIONS = {
     "Solvers and plans": ["register_method", "Method", "Multistep", "RungeKutta", "Plan", "Row"],
     "Toys": [f"toys.{name}" for name in ("Gaussian", "GaussianMixture", "TwoPoints", "WithError")],
 }
+NEVER_CALLED = ("StepOutput", "KSampler", "Schedule", "Forecast", "UnusedCalibrationWarning")
 # Methods that the package's own layers call, and users need not.
 PLUMBING = re.compile(
     "_.*|configure|serve|settings|.*tables?|check.*|covers_.*|plan_for|profile_for|take_note|of|is_singular|regular_span|variable"
@@ -83,12 +84,10 @@ def page() -> str:
         parts.append(f"## {section}")
         for name in names:
             value = getattr(es.toys if "." in name else es, name.removeprefix("toys."))
-            parts += [
-                f"### `{name}`",
-                *[f"`{signature(name, value)}`"]
-                * (name not in ("StepOutput", "KSampler", "Schedule", "Forecast", "UnusedCalibrationWarning")),
-                as_markdown(value),
-            ]
+            parts.append(f"### `{name}`")
+            if name not in NEVER_CALLED:
+                parts.append(f"`{signature(name, value)}`")
+            parts.append(as_markdown(value))
             if inspect.isclass(value) and (listed := "\n".join(members(value, shown))):
                 parts += ["Methods and properties:", listed]
     return "\n\n".join(parts) + "\n"

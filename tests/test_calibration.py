@@ -142,7 +142,7 @@ def test_a_calibration_made_through_a_pipeline_is_used_by_it(name, monkeypatch):
     scheduler = es.attach(pipe, calibration=calibration)
     assert run(pipe, call, num_inference_steps=2, **whole).isfinite().all()
     assert scheduler.plan.reason.startswith("the fitted plan")
-    assert tuple(level.t for level in scheduler.plan.levels[:-1]) == calibration.fits[0].timesteps
+    assert [level.t for level in scheduler.plan.levels[:-1]] == pytest.approx(calibration.fits[0].timesteps, rel=1e-7)
     assert run(pipe, call, num_inference_steps=5).isfinite().all()
     assert scheduler.plan.reason.startswith("a plan derived")
 

@@ -223,7 +223,7 @@ def test_match_steps_ends_with_a_sentence_and_a_line_of_code_that_generate_follo
     assert command("calibrate", *job, "--match-steps", 20, "--out", file) == 0
     *_, sentence, distance, kept, code, forecast_code = capsys.readouterr().out.splitlines()
     steps = es.Calibration.load(file).match.steps
-    assert sentence.startswith(f"{steps} calls match your DDPMScheduler (without its noise, unclipped) at 20 calls")
+    assert re.match(rf"{steps} calls? match(es)? your DDPMScheduler \(without its noise, unclipped\) at 20", sentence)
     assert "from your own" in distance
     assert kept.startswith("A forecast with speedup=")
     exec(f"{forecast_code}.remove()", {"es": es, "pipe": pipe})

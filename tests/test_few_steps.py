@@ -13,6 +13,7 @@ from workloads import small
 from workloads.networks import pack, unpack
 
 import expsamplers as es
+from expsamplers.scheduler.imitation import imitate
 from expsamplers.scheduler.stock import STOCK_CLASSES
 
 TURBO = SD | {"timestep_spacing": "trailing"}
@@ -123,12 +124,12 @@ def test_each_stock_scheduler_is_imitated(name, options):
 
 
 def test_a_scheduler_that_no_plan_can_imitate_gets_first_order_with_noise_on_its_levels():
-    stock = diffusers.SASolverScheduler(**TURBO)
-    scheduler = es.ExpScheduler.from_config(stock.config)
-    for each in (stock, scheduler):
-        each.set_timesteps(6)
-    assert torch.equal(scheduler.timesteps, stock.timesteps)
-    assert (scheduler.plan.depth, scheduler.plan.rows[0].c > 0) == (1, True)
+    stock = diffusers.DDPMScheduler(**TURBO, clip_sample=True)  # whose step is not linear
+    stock.set_timesteps(6)
+    schedule = es.ExpScheduler.from_config(stock.config).schedule
+    levels = (*schedule.levels(stock.timesteps.numpy()), schedule.clean)
+    plan = imitate(stock, schedule, "epsilon", levels, 0, 0.0).plan
+    assert (plan.levels, plan.depth, plan.rows[0].c > 0) == (levels, 1, True)
 
 
 @pytest.mark.parametrize("method", [None, "ddim"])
@@ -157,6 +158,7 @@ def test_a_student_in_a_loop_of_ones_own_is_reproduced_exactly(steps, method):
         ("z_image", {"guidance_scale": 1.5, "negative_prompt_embeds": [torch.zeros(5, 16)]}, {}, False),
     ],
 )
+@pytest.mark.filterwarnings("ignore::expsamplers.UnusedCalibrationWarning")  # it is for another size
 def test_each_part_of_the_rule_counts(name, overrides, options, is_stocks):
     pipe, call = BUILDERS[name]()
     es.attach(pipe, **{key: value() if callable(value) else value for key, value in options.items()})
@@ -210,7 +212,7 @@ def mean_flow(pipe):
 
 def declared(pipe):
     pipe.register_to_config(is_distilled=True)
-    pipe.maybe_free_model_hooks = lambda: None  # it would look for a component of that name
+    pipe._get_signature_keys = lambda _: (set(BUILDERS["sd3"]()[0].components), {"is_distilled"})  # as FLUX.2 has it
 
 
 def named_so(pipe):

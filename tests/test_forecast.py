@@ -82,7 +82,7 @@ def test_a_schedulers_levels_and_outputs_are_read_rightly(name, options):
     ("kind", "scheduler", "steps", "strength", "margin"),
     [
         ("epsilon", "Euler", 30, 1, 2),
-        ("epsilon", "clipping DDIM", 30, 1, 2),
+        ("epsilon", "clipping DDIM", 30, 1, 1),  # what is clipped moves the sample too, and is not forecast
         ("epsilon", "Euler", 40, 0.6, 2),
         ("epsilon", "DPM++ 2M Karras", 30, 1, 1),
         ("epsilon", "UniPC", 30, 1, 1),

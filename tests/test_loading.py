@@ -191,7 +191,7 @@ def test_a_downloaded_fp16_repository_loads_offline(text_model, tmp_path, monkey
 
 def lora_of(path, layers, **more):
     factors = {
-        "lora_A.weight": lambda size: torch.ones(2, size),
+        "lora_A.weight": lambda size: torch.eye(2, size),
         "lora_B.weight": lambda size: torch.full((size, 2), 0.1),
     }
     save_file(
@@ -223,7 +223,7 @@ def test_a_flux_lora_keeps_its_text_encoder_and_norm_layers(text_model, tmp_path
 def test_a_lora_reaches_both_of_wans_experts(tmp_path):
     pipe, _ = BUILDERS["wan"]()
     pipe.register_modules(transformer_2=copy.deepcopy(pipe.transformer))
-    expected = pipe.transformer.blocks[0].attn1.to_v.weight + 0.5 * 0.2
+    expected = pipe.transformer.blocks[0].attn1.to_v.weight + 0.5 * 0.1 * torch.eye(2, 24).sum(0)
     loras.apply_loras(pipe, [(lora_of(tmp_path / "wan.safetensors", {"transformer.blocks.0.attn1.to_v": 24}), 0.5)])
     for expert in (pipe.transformer, pipe.transformer_2):
         torch.testing.assert_close(expert.blocks[0].attn1.to_v.weight, expected)

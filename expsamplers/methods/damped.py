@@ -15,8 +15,9 @@ from expsamplers.methods.multistep import Multistep
 from expsamplers.methods.quadrature import GAUSS_POINTS, lagrange_weights
 
 # x0 levels off as the noise vanishes, so the last step follows a slope only this far, in lengths of the step before.
-# The default's own grids stay within it, but one that is even in t does not.
-_LONGEST_REACH = 0.7
+# A grid that is even in t ends on levels 2σ and σ, and for an x0 that is quadratic in σ the right reach is then a third.
+_LONGEST_REACH, _EVEN_REACH = 0.7, 1 / 3
+_EVEN_END = 2 / 3  # in σ/α, the last step of such a grid is over this share of the one before, and ours is shorter
 
 
 def _add(weights: Sequence[float], share: float, higher: Sequence[float], lower: Sequence[float]) -> list[float]:
@@ -60,7 +61,8 @@ class Damping:
             positions = self._positions(nodes, start)
             target = self._position(min(self.lowest, start.ratio)) - self._position(start.ratio)
             if len(nodes) > 1:
-                target = max(target, -_LONGEST_REACH * abs(positions[1]))
+                is_even = start.ratio - self.lowest > _EVEN_END * (nodes[1].ratio - start.ratio)
+                target = max(target, -(_EVEN_REACH if is_even else _LONGEST_REACH) * abs(positions[1]))
             return self._damp([1.0, target], positions, [_trust(start.ratio / self.unit / self.last_reach)])
         # The data form integrates x0 against α/σ.
         ratios = [(1 / ((1 - x) / start.ratio + x / end.ratio), weight) for x, weight in GAUSS_POINTS]

@@ -37,6 +37,7 @@ class Assumptions(NamedTuple):
         spread: k differs between directions. Each entry is one of them: k = along + entry·across.
         novelty: The length of the new vector, in units of across·|δ|.
         caution: What a grid's log error is charged for its mean squared distance from the default, in log(σ/α).
+        lift: How far above the default, in log(σ/α), that distance is counted from.
         leap: What it is charged for beginning from the default's grid for another size of latent.
         softness: Grids within about this of the least log error are averaged.
         hedge: At guidance w, the rows move this times 1 − 1/w of the way to the default method's on the same grid.
@@ -46,6 +47,7 @@ class Assumptions(NamedTuple):
     spread: tuple[float, ...] = (-2.0, 0.0, 0.0, 1.0)
     novelty: float = 0.4
     caution: float = 0.3
+    lift: float = 0.6
     leap: float = 0.3
     softness: float = 0.1
     hedge: float = 0.6
@@ -164,7 +166,7 @@ def derive_levels(profile: Profile, request: Request, assumed: Assumptions = ASS
         shapes = np.array([np.interp(position, (0, 0.5, 1), knot) for knot in np.eye(3)])
         logs, moves = _inner_logs(levels), np.vstack([np.zeros(3), _MOVES]) @ shapes
         cost = _log_errors(profile, request, logs + moves, [levels[0], levels[-1]], assumed)
-        cost += assumed.caution * (moves**2).mean(1)
+        cost += assumed.caution * ((moves - assumed.lift) ** 2).mean(1)
         move = np.average(moves, 0, np.exp((cost.min() - cost) / assumed.softness))
         times[1:steps] = schedule.time(np.exp(logs + move))
     return request.levels(times)
