@@ -2,7 +2,7 @@
 
 Each candidate runs through the pipelines, on seeds and classes that no benchmark uses. The score is the geometric mean
 of the distances from the user's own pictures. Each constant in turn takes its best value, given those before.
-It takes about five minutes on one core.
+It takes about ten minutes on one core.
 """
 
 import functools
@@ -19,7 +19,7 @@ from expsamplers.evaluation.metrics import image_errors
 from expsamplers.forecasting import session
 from expsamplers.planning.forecasts import HABITS, Habits, choose_forecast
 
-SEED, SPEEDUPS = 5000, (2.5, 5)
+SEED, SPEEDUPS = 5000, (2, 3, 5)
 UNGUIDED = [
     UserRun(Setting("cifar", "epsilon", 1), "DDIM", 50),
     UserRun(Setting("latents", "epsilon", 1), "Euler", 50),
@@ -36,12 +36,14 @@ LARGE = [
     UserRun(Setting("photos", "wan", 5, 8), "UniPC", 30),
     UserRun(Setting("latents", "sdxl", 5, 8), "DPM++ 2M Karras", 30),
     UserRun(Setting("photos", "sdxl", 7.5, 4), "PNDM", 50),
+    UserRun(Setting("latents", "sdxl", 5, 8), "Euler", 50),
 ]
 NOISY = [UserRun(Setting("photos", "sdxl", 5, 4), "Euler a", 30)]
 CALIBRATED = [*SMALL, *LARGE[2:4]]
 TRIALS = {
-    "last_level": ((0.15, 0.4, 1.0), SMALL + LARGE + NOISY),
-    "evenness": ((0.0, 0.25, 0.5), UNGUIDED),
+    "last_level": ((0.4, 1.0, 2.0), SMALL + LARGE + NOISY),
+    "tilt": ((0.0, 0.5, 1.0, 1.5), LARGE[3:] + NOISY),
+    "evenness": ((0.0, 0.25, 0.5, 0.75), UNGUIDED),
     "hedge": ((0.0, 0.6, 1.0), CALIBRATED),
 }
 
@@ -49,7 +51,7 @@ TRIALS = {
 @functools.cache
 def prepared(run: UserRun) -> tuple[Any, dict[str, Any], Tensor]:
     pipe, setting = run.pipeline(), run.setting
-    call = run.call(pipe, 5 if setting.network == "cifar" else 6 if setting.is_canvas else 16, for_test=False)
+    call = run.call(pipe, 12 if setting.network == "cifar" else 6 if setting.is_canvas else 16, for_test=False)
     return pipe, call, results(pipe, call, run.steps, SEED)
 
 

@@ -56,7 +56,7 @@ class Trajectory:
 
     def paths_at(self, angles: Array) -> Array:
         """The paths, interpolated."""
-        return PathSpline(self.angles, self._data_scale)(self.paths, angles)
+        return PathSpline(self.angles, self._data_scale)(self.paths.astype(float), angles)
 
     def scale_against_grid(self) -> float:
         """By what factor the grid lies below the levels at which x0 moves, half way through either.

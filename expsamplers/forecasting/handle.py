@@ -59,7 +59,7 @@ class Forecast:
         self.plan: ForecastPlan | None = None
         self._warnings: set[str] = set()
         self._pipe = weakref.ref(pipe)
-        self._class: type = type(pipe)
+        self._class: Any = type(pipe)
         _handles[pipe], pipe.__class__ = self, _forecasting(self._class)
 
     @property

@@ -18,7 +18,7 @@ from expsamplers.pipelines.calls import Call
 from expsamplers.pipelines.traits import Traits
 from expsamplers.planning import students
 from expsamplers.planning.calibration import Calibration
-from expsamplers.planning.forecasts import ForecastRequest, choose_forecast, every_call
+from expsamplers.planning.forecasts import NOISY_ETA, ForecastRequest, choose_forecast, every_call
 from expsamplers.runtime.forecaster import Forecaster
 
 
@@ -157,7 +157,7 @@ class Session:
             calls=end - start if self._speedup == 1 else math.ceil(steps / self._speedup - 1e-9),
             guidance=call.guidance,
             size=math.prod(sample.shape[1:]),
-            adds_noise=stock.adds_noise or bool(eta and class_name(scheduler).startswith("DDIM")),
+            adds_noise=stock.adds_noise or ((eta or 0) >= NOISY_ETA and class_name(scheduler).startswith("DDIM")),
         )
         is_likely = self._traits.takes_prompt or scheduler.config.get("timestep_spacing") == "trailing"
         if self._traits.is_distilled:

@@ -15,9 +15,10 @@ from expsamplers.core.schedules import DATA
 from expsamplers.kdiffusion.host import check_range, read_host, usable
 from expsamplers.planning import students
 from expsamplers.planning.calibration import Calibration, CalibrationSource, warn_if_unused
-from expsamplers.planning.forecasts import ForecastRequest, check_speedup, choose_forecast, every_call
+from expsamplers.planning.forecasts import NOISY_ETA, ForecastRequest, check_speedup, choose_forecast, every_call
 from expsamplers.runtime.forecaster import Forecaster
 
+_NOISY = ("ancestral", "sde", "ddpm", "seeds", "sa_solver")
 _UNSERVED = {
     "lcm": "the sampler is for a few-step model, so there is nothing to skip",
     "cfg_pp": "the sampler takes the unconditional output from inside each model call, so none can be skipped",
@@ -84,9 +85,7 @@ def _plan(
     is_told = host.is_known or host.guidance is not None
     if is_told and not calibration and students.could_be_student(steps, host.guidance):
         return every_call(levels, students.NOTHING_TO_SKIP)
-    adds_noise = (
-        any(word in name for word in ("ancestral", "sde", "ddpm", "seeds", "sa_solver")) and options.get("eta") != 0
-    )
+    adds_noise = any(word in name for word in _NOISY) and options.get("eta", 1.0) >= NOISY_ETA
     top = schedule.level(schedule.t_max).ratio
     request = ForecastRequest(levels, top, math.ceil(steps / speedup - 1e-9), host.guidance, x[0].numel(), adds_noise)
     return choose_forecast(request, calibration)

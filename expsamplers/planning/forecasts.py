@@ -5,6 +5,7 @@ interpolant at the user's levels, and leaves the integration to the user's sampl
 error, and with it the user's picture.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -26,6 +27,7 @@ from expsamplers.planning.profile import Profile
 from expsamplers.planning.request import Request
 
 MAX_SPEEDUP = 100.0
+NOISY_ETA = 0.5  # from this η on, a sampler is nearer to the reverse SDE than to the ODE
 _HISTORY = 6  # predictions that a derived forecast may weigh
 
 
@@ -35,11 +37,13 @@ class Habits(NamedTuple):
     Attributes:
         evenness: How far the calls move from the default's grid towards even steps, in a small latent without
             guidance. Under guidance, or in a large latent, any such move loses.
+        tilt: In a large latent of a model that is no flow, the calls thin out by a further e^`tilt` over the run.
         last_level: The factor on the default's lowest level. The last steps are the user's, and may be long.
         hedge: As for derived plans; see `derivation.Assumptions`.
     """
 
     evenness: float = 0.25
+    tilt: float = 1.0
     last_level: float = 0.4
     hedge: float = 0.6
 
@@ -75,6 +79,10 @@ class ForecastRequest:
     def steps(self) -> int:
         return len(self.levels) - 1
 
+    @property
+    def is_flow(self) -> bool:
+        return self.top > 1e4
+
     @cached_property
     def distinct_steps(self) -> list[int]:
         """Those at a level below all before. PNDM and Heun call their model twice at one level."""
@@ -85,8 +93,8 @@ class ForecastRequest:
     def as_run(self) -> Request:
         """The request for a run of our own over these levels, in as many calls."""
         ratios = [level.ratio for level in self.levels if level.sigma]
-        is_flow = self.top > 1e4
-        schedule: Schedule = FlowMatching(3.0) if is_flow else EDM(min(*ratios, self.top / 2), max(*ratios, self.top))
+        lowest, highest = min(*ratios, self.top / 2), max(*ratios, self.top)
+        schedule: Schedule = FlowMatching(3.0) if self.is_flow else EDM(lowest, highest)
         first, last = schedule.time(np.array([ratios[0], ratios[-1]])).tolist()
         return Request(
             schedule,
@@ -111,8 +119,7 @@ def choose_forecast(request: ForecastRequest, calibration: Calibration | None, h
     default = derivation.located_default(profile, run) if isinstance(profile, Profile) else run.default
     grid = replace(default.grid, last_of_ten=habits.last_level * default.grid.last_of_ten)
     times = grids.between(grid, run.schedule, run.steps, run.first, run.last)[: run.steps]
-    is_mild = request.guidance == 1 and (request.size or 0) <= SMALL_LATENT
-    calls = _nearest_steps(request, run.schedule.levels(times), habits.evenness if is_mild else 0.0)
+    calls = _calling_steps(request, run.schedule.levels(times), habits)
 
     rows = _default_rows(request, calls, default.damping)
     counts = f"{len(calls)} model calls in {request.steps} steps"
@@ -129,17 +136,27 @@ def every_call(levels: Sequence[Level], reason: str) -> ForecastPlan:
     return ForecastPlan(tuple(levels), (ForecastRow(),) * (len(levels) - 1), reason)
 
 
-def _nearest_steps(request: ForecastRequest, wanted: list[Level], evenness: float) -> list[int]:
-    """The steps at those levels. Where several want one step, they take the next ones."""
-    steps = request.distinct_steps
-    positions = np.interp(
-        [-level.angle for level in wanted], [-request.levels[n].angle for n in steps], range(len(steps))
-    )
-    positions += evenness * (np.linspace(0, positions[-1], len(wanted)) - positions)
-    order = np.arange(len(wanted))
-    slack = np.minimum(np.maximum.accumulate(np.rint(positions) - order), len(steps) - len(wanted))
-    slack[0] = 0
-    return [steps[int(position)] for position in order + slack]
+def _calling_steps(request: ForecastRequest, wanted: list[Level], habits: Habits) -> list[int]:
+    """As many steps as there are wanted levels, and about as dense as those.
+
+    A step holds one call at most. What the wanted levels have beyond that is shared among all the other steps.
+    """
+    steps, count = request.distinct_steps, len(wanted)
+    if count == 1:
+        return [0]
+    angles = [-request.levels[n].angle for n in steps]
+    positions = np.interp([-level.angle for level in wanted], angles, range(len(steps)))
+    span = max(count - 1, round(positions[-1]))
+    density = np.diff(np.interp(range(span + 1), positions + 1e-6 * np.arange(count), range(count))) + 1e-3
+    if (request.size or 0) > SMALL_LATENT and not request.is_flow:
+        density *= np.exp(-habits.tilt * np.arange(span) / span)
+    elif (request.size or 0) <= SMALL_LATENT and request.guidance == 1:
+        density **= 1 - habits.evenness
+    # With the n densest steps full, the others need this factor. The right n is that for which it is greatest.
+    rest = np.cumsum(np.sort(density))[::-1][: count - 1]
+    factor = ((count - 1 - np.arange(count - 1)) / rest).max()
+    calls_so_far = np.append(0, np.cumsum(np.minimum(1, factor * density)))
+    return [steps[int(position + 0.5)] for position in np.interp(range(count), calls_so_far, range(span + 1))]
 
 
 def _first_order(request: ForecastRequest, step: int) -> Update:
@@ -151,12 +168,15 @@ def _first_order(request: ForecastRequest, step: int) -> Update:
 
 def _default_rows(request: ForecastRequest, calls: list[int], damping: Damping) -> tuple[ForecastRow, ...]:
     levels, rows = request.levels, list[ForecastRow]()
-    missed = np.zeros(0)
+    missed, depth = np.zeros(0), damping.nodes
+    if request.adds_noise:
+        # Under the reverse SDE, x0 is a martingale: the best forecast holds it, and the best revision is a line.
+        depth, damping = 1, replace(damping, corrector_length=math.inf)
     for call, following in zip(calls, [*calls[1:], request.steps], strict=True):
         correction = Sum(0.0, tuple(missed.tolist())) if missed.any() else None
         rows.append(ForecastRow(None, correction, _first_order(request, call).a))
         # A prediction from pure noise has no place on the axis of the interpolant, so it is only ever held.
-        nodes = [levels[n] for n in calls[::-1] if n <= call and not levels[n].is_pure_noise][: damping.nodes]
+        nodes = [levels[n] for n in calls[::-1] if n <= call and not levels[n].is_pure_noise][:depth]
         start, end = levels[call], levels[min(following, request.steps - 1)]
         missed = np.zeros(len(nodes) + 1 if nodes else 2)
         for step in range(call + 1, following):
