@@ -1,13 +1,13 @@
 from . import toys as toys
 from .api import calibrate as calibrate
 from .core.grids import GRIDS as GRIDS
+from .core.levels import Level as Level
 from .core.plan import Plan as Plan
 from .core.plan import Row as Row
 from .core.schedules import EDM as EDM
 from .core.schedules import ContinuousVP as ContinuousVP
 from .core.schedules import DiscreteVP as DiscreteVP
 from .core.schedules import FlowMatching as FlowMatching
-from .core.schedules import Level as Level
 from .core.schedules import Schedule as Schedule
 from .methods import METHODS as METHODS
 from .methods import Method as Method

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from expsamplers.core.schedules import Level, Schedule
+from expsamplers.core.levels import Level
+from expsamplers.core.schedules import Schedule
 from expsamplers.runtime.guidance import Model
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import click
 import numpy as np
+from measures import fine_amplitude
 from tabulate import tabulate
 from torch import Tensor
 from workloads import curves
@@ -20,7 +21,7 @@ from workloads.networks import as_images, to_pixels
 from workloads.settings import GROUPS, SETTINGS, Setting, named, profile_of
 
 import expsamplers as es
-from expsamplers.evaluation.metrics import calls_saved, fine_amplitude, image_errors, interval, resamples
+from expsamplers.evaluation.metrics import calls_saved, image_errors, interval, resamples
 from expsamplers.evaluation.perception import PerceptualDistance
 from expsamplers.evaluation.pictures import contact_sheet, thumbnail
 from expsamplers.evaluation.results import Measurement

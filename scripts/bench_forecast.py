@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from measures import mean_error
 from tabulate import tabulate
 from torch import Tensor
 from workloads.canvas import as_pictures
@@ -25,7 +26,7 @@ from workloads.user_runs import UserRun, results
 
 import expsamplers as es
 from expsamplers.evaluation import caches
-from expsamplers.evaluation.metrics import calls_saved, mean_error, psnr
+from expsamplers.evaluation.metrics import calls_saved, psnr
 from expsamplers.evaluation.perception import PerceptualDistance
 from expsamplers.evaluation.pictures import contact_sheet, thumbnail
 
@@ -134,7 +135,7 @@ def frontier(points: list[dict[str, Any]], whole: float) -> dict[float, float]:
 def summary(points: list[dict[str, Any]]) -> dict[str, str]:
     """A rival's compute over ours at equal distance, as a geometric mean over the speed-ups."""
     cells = {}
-    rivals = {"fewer steps": ("fewer steps",), "best cache": caches.CACHES}
+    rivals = {"fewer steps": ("fewer steps",), "best cache": ("FirstBlockCache", "MagCache", "TaylorSeerCache")}
     for ours in ("forecast", "calibrated"):
         rows = [each for each in points if each["sampler"] == ours]
         cells[f"{ours}: dB"] = " / ".join(f"{each['psnr']:.1f}" for each in rows)

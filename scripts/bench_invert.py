@@ -2,11 +2,11 @@
 
 import diffusers
 import torch
+from measures import mean_error
 from tabulate import tabulate
 from workloads import settings as workloads
 
 import expsamplers as es
-from expsamplers.evaluation.metrics import mean_error
 
 
 def stock_round_trip(pipe: diffusers.DiffusionPipeline, images: torch.Tensor, steps: int, spacing: str) -> torch.Tensor:

@@ -1,11 +1,11 @@
 """Where high order wins and loses: error by method and calls, with and without guidance, and under a model's error."""
 
 import torch
+from measures import mean_error
 from tabulate import tabulate
 from workloads.settings import SETTINGS
 
 import expsamplers as es
-from expsamplers.evaluation.metrics import mean_error
 from expsamplers.evaluation.samplers import our_samplers
 
 METHODS = ("ddim", "dpm_2", "dpmpp_2m", "unipc_2", "unipc_3")

@@ -47,15 +47,18 @@ def main() -> None:
         pairs[f"calibrate, 10 calls, {name}"] = (calibrate,)
         pairs[f"k_sampler, 10 calls, {name}"] = (partial(es.k_sampler(), lambda x, sigma: x, x, es.k_sigmas(10)),)
         pairs[f"compare, {name}"] = (partial(es.compare, lambda x, t: x.tanh(), like=x, progress=False, **options),)
+    actions = torch.randn(1, 16, 7, device=DEVICE)
+    policy = partial(es.sample, lambda x, t: x, actions, schedule=es.FlowMatching(), steps=4)
+    pairs["sample(), 4 calls, 16×7 actions"] = (policy,)
     model = es.toys.GaussianMixture(ours.schedule, torch.randn(40, 256))
     (profile,) = es.calibrate(model, (), schedule=ours.schedule, like=torch.zeros(1, 256), progress=False).profiles
     for count in (6, 16):
         pairs[f"deriving a plan of {count} calls"] = (partial(derive_plan, profile, Request(ours.schedule, count)),)
     rows = []
-    for name, actions in pairs.items():
-        rounds = 2 if name.startswith(("import", "calibrate", "compare")) else 15
-        seconds = medians({str(index): timed(action) for index, action in enumerate(actions)}, rounds)
-        rows.append([name, *(f"{value * 1e3:,.2f}" for value in seconds.values())])
+    for name, pair in pairs.items():
+        rounds = 2 if name.startswith(("import", "calibrate", "compare")) else 51
+        seconds = medians({str(index): timed(action) for index, action in enumerate(pair)}, rounds)
+        rows.append([name, *(f"{value * 1e3:,.3f}" for value in seconds.values())])
     show("Overheads, with a model that costs nothing", ["", "Ours, ms", "Stock, ms"], rows)
 
 

@@ -14,6 +14,7 @@ from typing import Any
 
 import click
 import torch
+from measures import mean_error
 from tabulate import tabulate
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, interpolate
@@ -21,8 +22,7 @@ from workloads import settings as workloads
 from workloads.networks import NETWORKS, SIZE
 
 import expsamplers as es
-from expsamplers.core.schedules import DATA
-from expsamplers.evaluation.metrics import mean_error
+from expsamplers.core.levels import DATA
 
 REFERENCE = {"steps": 80, "method": "unipc_2", "grid": "logistic"}
 SMALL_NETWORKS = ("photos", "latents", "shapes")

@@ -22,12 +22,12 @@ from pathlib import Path
 import click
 import numpy as np
 import torch
+from measures import fine_amplitude
 from torch import Tensor
 from tqdm import trange
 from workloads.examples import SCHEDULES, SEED, Case, as_table, examples, run
 
 import expsamplers as es
-from expsamplers.evaluation.metrics import fine_amplitude
 from expsamplers.methods import default
 
 ITERATIONS = {"small": 800, "guided": 160, "large": 240}

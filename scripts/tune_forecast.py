@@ -2,7 +2,7 @@
 
 Each candidate runs through the pipelines, on seeds and classes that no benchmark uses. The score is the geometric mean
 of the distances from the user's own pictures. Each constant in turn takes its best value, given those before.
-It takes about ten minutes on one core.
+It takes about five minutes on one core.
 """
 
 import functools
@@ -41,9 +41,8 @@ LARGE = [
 NOISY = [UserRun(Setting("photos", "sdxl", 5, 4), "Euler a", 30)]
 CALIBRATED = [*SMALL, *LARGE[2:4]]
 TRIALS = {
-    "last_level": ((0.4, 1.0, 2.0), SMALL + LARGE + NOISY),
     "tilt": ((0.0, 0.5, 1.0, 1.5), LARGE[3:] + NOISY),
-    "evenness": ((0.0, 0.25, 0.5, 0.75), UNGUIDED),
+    "curvature": ((0.0, 0.3, 1.0), UNGUIDED + LARGE[:2]),
     "hedge": ((0.0, 0.6, 1.0), CALIBRATED),
 }
 
@@ -51,7 +50,7 @@ TRIALS = {
 @functools.cache
 def prepared(run: UserRun) -> tuple[Any, dict[str, Any], Tensor]:
     pipe, setting = run.pipeline(), run.setting
-    call = run.call(pipe, 12 if setting.network == "cifar" else 6 if setting.is_canvas else 16, for_test=False)
+    call = run.call(pipe, 6 if setting.is_canvas or setting.network == "cifar" else 16, for_test=False)
     return pipe, call, results(pipe, call, run.steps, SEED)
 
 

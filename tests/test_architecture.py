@@ -23,12 +23,16 @@ LAYERS = [
     "toys",
     "kdiffusion",
     "comfyui",
+    "stock",
     "scheduler",
     "forecasting",
     "evaluation",
+    "api",
+    "cli",
+    "__main__",
+    "__init__",
 ]
-LAYERS += ["api", "cli", "__main__", "__init__"]
-FIRST_TO_IMPORT = {"torch": "runtime", "diffusers": "scheduler", "matplotlib": "evaluation", "click": "cli"}
+FIRST_TO_IMPORT = {"torch": "runtime", "diffusers": "stock", "matplotlib": "evaluation", "click": "cli"}
 MODULES = pytest.mark.parametrize(
     "path", sorted(PACKAGE.rglob("*.py")), ids=lambda path: str(path.relative_to(PACKAGE))
 )

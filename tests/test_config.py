@@ -8,7 +8,7 @@ import torch
 from support import SD, denoise, gaussian_for, noise
 
 import expsamplers as es
-from expsamplers.scheduler.stock import STOCK_CLASSES
+from expsamplers.stock.schedulers import STOCK_CLASSES
 
 
 def from_memory_and_disk(stock, folder):

@@ -9,7 +9,7 @@ import torch
 from support import Operations, noise
 
 import expsamplers as es
-from expsamplers.core.schedules import DATA
+from expsamplers.core.levels import DATA
 from expsamplers.runtime.engine import Engine, RunState
 
 SCHEDULE = es.ContinuousVP()

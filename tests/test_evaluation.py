@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from measures import fine_amplitude, mean_error
 from support import mixture, noise
 from tiny_pipelines import BUILDERS, run
 
 import expsamplers as es
 from expsamplers.evaluation.fingerprint import fingerprint
-from expsamplers.evaluation.metrics import calls_saved, fine_amplitude, mean_error
+from expsamplers.evaluation.metrics import calls_saved
 from expsamplers.evaluation.pipeline_workload import PipelineWorkload
 
 

@@ -13,8 +13,8 @@ from workloads import small
 from workloads.networks import pack, unpack
 
 import expsamplers as es
-from expsamplers.scheduler.imitation import imitate
-from expsamplers.scheduler.stock import STOCK_CLASSES
+from expsamplers.stock.imitation import imitate
+from expsamplers.stock.schedulers import STOCK_CLASSES
 
 TURBO = SD | {"timestep_spacing": "trailing"}
 UNGUIDED = {"guidance_scale": 1.0}

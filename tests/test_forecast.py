@@ -19,8 +19,8 @@ from workloads.user_runs import UserRun, results
 
 import expsamplers as es
 from expsamplers.forecasting.gates import networks_of
-from expsamplers.forecasting.reading import read_run
-from expsamplers.scheduler.stock import STOCK_CLASSES
+from expsamplers.stock.reading import read_run
+from expsamplers.stock.schedulers import STOCK_CLASSES
 
 SERVED = BUILDERS | FORECAST_ONLY | {name: UNUSUAL[name] for name in ("animatediff", "cogview4")}
 

@@ -11,8 +11,8 @@ from scipy.integrate import quad
 from support import DETERMINISTIC, STOCHASTIC, noise, rms
 
 import expsamplers as es
+from expsamplers.core.levels import DATA, NOISE
 from expsamplers.core.plan import Plan, Row
-from expsamplers.core.schedules import DATA, NOISE
 from expsamplers.methods import averages
 from expsamplers.methods.quadrature import mean_weights, phi_functions
 from expsamplers.planning.planner import Solver, choose_plan

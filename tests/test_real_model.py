@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
+from measures import mean_error
 from PIL import Image
 from support import command
 from workloads import cifar
 
-from expsamplers.evaluation.metrics import mean_error
 from expsamplers.evaluation.pipeline_workload import PipelineWorkload
 from expsamplers.evaluation.samplers import our_samplers
 

@@ -11,8 +11,9 @@ import numpy as np
 from torch import Tensor
 
 from expsamplers.calibration.reference import Trajectory, subset
+from expsamplers.core.levels import DATA, Level
 from expsamplers.core.plan import Plan, Row
-from expsamplers.core.schedules import DATA, Array, Level
+from expsamplers.core.schedules import Array
 from expsamplers.planning.derivation import HISTORY, regress
 from expsamplers.runtime.engine import RowSource
 

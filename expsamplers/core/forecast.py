@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from expsamplers.core.schedules import Level
+from expsamplers.core.levels import Level
 
 
 class Sum(NamedTuple):

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from functools import cached_property
 
-from expsamplers.core.schedules import Form, Level
+from expsamplers.core.levels import Form, Level
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,8 +10,6 @@ import diffusers
 import torch
 from torch import Tensor, nn
 
-CACHES = ("FirstBlockCache", "MagCache", "TaylorSeerCache")
-
 
 def cacheable_networks(pipe: Any) -> list[Any]:
     """The transformers whose blocks diffusers knows how to cache."""

@@ -1,4 +1,4 @@
-"""The measures: error, calls saved, their intervals, and fine detail."""
+"""The measures: error, PSNR, calls saved, and their intervals."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -54,10 +54,6 @@ def psnr(samples: Tensor, reference: Tensor, peak: float) -> float:
     )
 
 
-def mean_error(latents: Tensor, reference: Tensor) -> float:
-    return float(image_errors(latents, reference).mean())
-
-
 def resamples(images: int) -> NDArray[np.int64]:
     """The bootstrap's draws of images. They are the same for every sampler, so that ratios are paired."""
     return np.random.default_rng(0).integers(images, size=(_RESAMPLES, images))
@@ -90,9 +86,3 @@ def calls_saved(error: float, calls: float, baseline: Mapping[float, float]) -> 
         if 0 < below <= error:
             return Saving(fewer * (more / fewer) ** (math.log(above / error) / math.log(above / below)) / calls)
     return Saving(points[-1][0] / calls, ">")
-
-
-def fine_amplitude(images: Tensor) -> Tensor:
-    """The mean amplitude above half the Nyquist frequency. Blur makes it less than the reference's."""
-    rows, columns = (torch.fft.fftfreq(size) for size in images.shape[-2:])
-    return torch.fft.fft2(images)[..., torch.hypot(rows[:, None], columns) > 0.25].abs().mean()

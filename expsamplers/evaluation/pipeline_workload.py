@@ -21,7 +21,7 @@ from expsamplers.planning.calibration import Calibration
 from expsamplers.scheduler.attaching import scheduler_for
 from expsamplers.scheduler.borrowing import borrowed, run_pipeline
 from expsamplers.scheduler.protocol import ExpScheduler
-from expsamplers.scheduler.stock import replaced_scheduler
+from expsamplers.stock.schedulers import replaced_scheduler
 
 
 class _StartedError(Exception):

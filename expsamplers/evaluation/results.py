@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from expsamplers.core.schedules import Array
@@ -94,24 +93,10 @@ class Results:
         """How far the error is above the baseline's, in %."""
         return 100 * (measured.error / self.baseline.error - 1) if self.baseline.error else math.nan
 
-    def _rival_curve(self, against: str | None) -> list[Measurement]:
-        return [each for each in self.stock if each.sampler == against] if against else [*self.best_stock().values()]
-
-    def saving(self, measured: Measurement, against: str | None = None) -> Saving:
-        """Calls saved against one rival, or against the best."""
-        return calls_saved(
-            measured.error, measured.calls, {each.calls: each.error for each in self._rival_curve(against)}
-        )
-
-    def resampled_savings(self, measured: Measurement) -> Array:
-        """Calls saved against the best rivals, for each of the bootstrap's draws of images."""
-        draws = resamples(len(measured.errors))
-        curve = {each.calls: each.errors[draws].mean(1) for each in self._rival_curve(None)}
-        savings = (
-            calls_saved(error, measured.calls, {calls: errors[draw] for calls, errors in curve.items()})
-            for draw, error in enumerate(measured.errors[draws].mean(1))
-        )
-        return np.array([saving.ratio for saving in savings])
+    def saving(self, measured: Measurement) -> Saving:
+        """Calls saved against the best rivals."""
+        curve = {each.calls: each.error for each in self.best_stock().values()}
+        return calls_saved(measured.error, measured.calls, curve)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON values; a figure that is not finite becomes None."""

@@ -10,13 +10,13 @@ from typing import Any
 
 from expsamplers.core.forecast import ForecastPlan
 from expsamplers.forecasting.gates import gated, networks_of
-from expsamplers.forecasting.reading import class_name
 from expsamplers.forecasting.session import Session
 from expsamplers.pipelines.calls import read_call
 from expsamplers.pipelines.traits import part, traits_of
 from expsamplers.planning.calibration import Calibration, CalibrationSource, as_calibration, warn_if_unused
 from expsamplers.planning.forecasts import check_speedup
 from expsamplers.scheduler.attaching import scheduler_for
+from expsamplers.stock.reading import class_name
 
 _handles: weakref.WeakKeyDictionary[Any, "Forecast"] = weakref.WeakKeyDictionary()
 _busy: set[int] = set()  # the schedulers that are in a call
@@ -59,7 +59,7 @@ class Forecast:
         self.plan: ForecastPlan | None = None
         self._warnings: set[str] = set()
         self._pipe = weakref.ref(pipe)
-        self._class: Any = type(pipe)
+        self._class: Any = pipe.__class__
         _handles[pipe], pipe.__class__ = self, _forecasting(self._class)
 
     @property

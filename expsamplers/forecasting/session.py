@@ -13,13 +13,13 @@ import torch
 from torch import Tensor
 
 from expsamplers.core.forecast import ForecastPlan
-from expsamplers.forecasting.reading import FEW_STEP_CLASSES, StockRun, class_name, read_run
 from expsamplers.pipelines.calls import Call
 from expsamplers.pipelines.traits import Traits
 from expsamplers.planning import students
 from expsamplers.planning.calibration import Calibration
 from expsamplers.planning.forecasts import NOISY_ETA, ForecastRequest, choose_forecast, every_call
 from expsamplers.runtime.forecaster import Forecaster
+from expsamplers.stock.reading import FEW_STEP_CLASSES, StockRun, class_name, read_run
 
 
 class _Run:

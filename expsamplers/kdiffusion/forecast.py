@@ -11,7 +11,7 @@ from torch import Tensor
 
 from expsamplers.core.forecast import ForecastPlan
 from expsamplers.core.grids import as_array
-from expsamplers.core.schedules import DATA
+from expsamplers.core.levels import DATA
 from expsamplers.kdiffusion.host import check_range, read_host, usable
 from expsamplers.planning import students
 from expsamplers.planning.calibration import Calibration, CalibrationSource, warn_if_unused

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from types import MappingProxyType
 
-from expsamplers.core.schedules import NOISE
+from expsamplers.core.levels import NOISE
 from expsamplers.methods import averages
 from expsamplers.methods.base import Method
 from expsamplers.methods.multistep import Multistep

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from expsamplers.core.schedules import DATA, Form, Level
+from expsamplers.core.levels import DATA, Form, Level
 from expsamplers.methods.quadrature import GAUSS_POINTS, lagrange_weights, mean_weights
 
 Average = Callable[[Form, Sequence[Level], Level, Level], Sequence[float]]

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
+from expsamplers.core.levels import DATA, NOISE, VELOCITY, Form, Level
 from expsamplers.core.plan import Plan, Row
-from expsamplers.core.schedules import DATA, NOISE, VELOCITY, Array, Form, Level, Schedule
+from expsamplers.core.schedules import Array, Schedule
 from expsamplers.methods.updates import advance, ode
 
 _LONGEST_STEP = 2.5  # times the one before; smooth grids stay below it, and Align Your Steps reaches 2.1

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 
+from expsamplers.core.levels import Level
 from expsamplers.core.plan import Plan, Row
-from expsamplers.core.schedules import Level, Schedule
+from expsamplers.core.schedules import Schedule
 from expsamplers.methods.base import Method
 
 

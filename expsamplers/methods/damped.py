@@ -10,12 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 
-from expsamplers.core.schedules import Form, Level
+from expsamplers.core.levels import Form, Level
 from expsamplers.methods.multistep import Multistep
 from expsamplers.methods.quadrature import GAUSS_POINTS, lagrange_weights
 
 # x0 levels off as the noise vanishes, so the last step follows a slope only this far, in lengths of the step before.
-# A grid that is even in t ends on levels 2σ and σ, and for an x0 that is quadratic in σ the right reach is then a third.
+# A grid that is even in t ends on levels 2σ and σ, where the right reach for an x0 that is quadratic in σ is a third.
 _LONGEST_REACH, _EVEN_REACH = 0.7, 1 / 3
 _EVEN_END = 2 / 3  # in σ/α, the last step of such a grid is over this share of the one before, and ours is shorter
 

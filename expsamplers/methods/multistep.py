@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from expsamplers.core.levels import Level
 from expsamplers.core.plan import Row
-from expsamplers.core.schedules import Level, Schedule
+from expsamplers.core.schedules import Schedule
 from expsamplers.methods.averages import Average, exponential
 from expsamplers.methods.base import Method
 from expsamplers.methods.updates import Update, advance

@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from expsamplers.core.levels import Level
 from expsamplers.core.plan import Row
-from expsamplers.core.schedules import Array, Level, Schedule
+from expsamplers.core.schedules import Array, Schedule
 from expsamplers.methods.multistep import Multistep
 from expsamplers.methods.updates import advance
 

@@ -7,8 +7,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from expsamplers.core.levels import DATA, NOISE, Form, Level
 from expsamplers.core.plan import Row
-from expsamplers.core.schedules import DATA, NOISE, Array, Form, Level, Schedule
+from expsamplers.core.schedules import Array, Schedule
 from expsamplers.methods.averages import Average
 from expsamplers.methods.base import Method
 from expsamplers.methods.updates import Update, advance

@@ -7,8 +7,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from expsamplers.core.levels import Form, Level
 from expsamplers.core.plan import Row
-from expsamplers.core.schedules import Form, Level
 
 
 class Update(NamedTuple):
@@ -62,11 +62,6 @@ def ode(start: Level, end: Level) -> float:
 def reverse_sde(start: Level, end: Level) -> float:
     """The share of the state's noise that the reverse SDE keeps: e^(−h)."""
     return end.ratio / start.ratio
-
-
-def forget(start: Level, end: Level) -> float:
-    """The share that a consistency model keeps, which noises each of its predictions afresh: none."""
-    return 0.0
 
 
 def ddim_eta(eta: float, start: Level, end: Level) -> float:

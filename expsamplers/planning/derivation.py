@@ -13,8 +13,9 @@ from typing import NamedTuple
 import numpy as np
 
 from expsamplers.core import grids
+from expsamplers.core.levels import DATA, Level
 from expsamplers.core.plan import Plan, Row
-from expsamplers.core.schedules import DATA, Array, Level
+from expsamplers.core.schedules import Array
 from expsamplers.methods.default import HIGH_TOP, LARGE_LATENT, SMALL_LATENT, Default, default_for
 from expsamplers.planning.profile import Profile
 from expsamplers.planning.request import Request

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from expsamplers.core.grids import check_steps, times_from_timesteps
+from expsamplers.core.levels import DATA, Level
 from expsamplers.core.plan import Plan, Row
-from expsamplers.core.schedules import DATA, FlowMatching, Level, Schedule
+from expsamplers.core.schedules import FlowMatching, Schedule
 from expsamplers.planning.derivation import from_unit_rows
 from expsamplers.planning.request import Request
 

@@ -17,7 +17,8 @@ import numpy as np
 
 from expsamplers.core import grids
 from expsamplers.core.forecast import ForecastPlan, ForecastRow, Sum
-from expsamplers.core.schedules import DATA, EDM, Array, FlowMatching, Level, Schedule
+from expsamplers.core.levels import DATA, Level
+from expsamplers.core.schedules import EDM, Array, FlowMatching, Schedule
 from expsamplers.methods.damped import Damping
 from expsamplers.methods.default import SMALL_LATENT
 from expsamplers.methods.updates import Update, advance, reverse_sde
@@ -35,16 +36,13 @@ class Habits(NamedTuple):
     """The constants of a forecast. `scripts/tune_forecast.py` chooses the values.
 
     Attributes:
-        evenness: How far the calls move from the default's grid towards even steps, in a small latent without
-            guidance. Under guidance, or in a large latent, any such move loses.
         tilt: In a large latent of a model that is no flow, the calls thin out by a further e^`tilt` over the run.
-        last_level: The factor on the default's lowest level. The last steps are the user's, and may be long.
+        curvature: The greatest share of the second difference at high noise. There, x0 magnifies an ε model's error.
         hedge: As for derived plans; see `derivation.Assumptions`.
     """
 
-    evenness: float = 0.25
     tilt: float = 1.0
-    last_level: float = 0.4
+    curvature: float = 0.3
     hedge: float = 0.6
 
 
@@ -117,11 +115,11 @@ def choose_forecast(request: ForecastRequest, calibration: Calibration | None, h
     if profile and request.adds_noise:
         profile = "a calibration does not measure a sampler's fresh noise"
     default = derivation.located_default(profile, run) if isinstance(profile, Profile) else run.default
-    grid = replace(default.grid, last_of_ten=habits.last_level * default.grid.last_of_ten)
-    times = grids.between(grid, run.schedule, run.steps, run.first, run.last)[: run.steps]
-    calls = _calling_steps(request, run.schedule.levels(times), habits)
+    times = grids.between(default.grid, run.schedule, run.steps, run.first, run.last)[: run.steps]
+    calls = _calling_steps(request, run.schedule.levels(times), habits.tilt)
 
-    rows = _default_rows(request, calls, default.damping)
+    damping = replace(default.damping, second_high=min(default.damping.second_high, habits.curvature))
+    rows = _default_rows(request, calls, damping)
     counts = f"{len(calls)} model calls in {request.steps} steps"
     if not isinstance(profile, Profile):
         reason = f"the default forecast, with {counts}" + (f", as {profile}" if profile else "")
@@ -136,7 +134,7 @@ def every_call(levels: Sequence[Level], reason: str) -> ForecastPlan:
     return ForecastPlan(tuple(levels), (ForecastRow(),) * (len(levels) - 1), reason)
 
 
-def _calling_steps(request: ForecastRequest, wanted: list[Level], habits: Habits) -> list[int]:
+def _calling_steps(request: ForecastRequest, wanted: list[Level], tilt: float) -> list[int]:
     """As many steps as there are wanted levels, and about as dense as those.
 
     A step holds one call at most. What the wanted levels have beyond that is shared among all the other steps.
@@ -149,9 +147,7 @@ def _calling_steps(request: ForecastRequest, wanted: list[Level], habits: Habits
     span = max(count - 1, round(positions[-1]))
     density = np.diff(np.interp(range(span + 1), positions + 1e-6 * np.arange(count), range(count))) + 1e-3
     if (request.size or 0) > SMALL_LATENT and not request.is_flow:
-        density *= np.exp(-habits.tilt * np.arange(span) / span)
-    elif (request.size or 0) <= SMALL_LATENT and request.guidance == 1:
-        density **= 1 - habits.evenness
+        density *= np.exp(-tilt * np.arange(span) / span)
     # With the n densest steps full, the others need this factor. The right n is that for which it is greatest.
     rest = np.cumsum(np.sort(density))[::-1][: count - 1]
     factor = ((count - 1 - np.arange(count - 1)) / rest).max()

@@ -6,8 +6,9 @@ from functools import lru_cache, partial
 import numpy as np
 
 from expsamplers.core import grids
+from expsamplers.core.levels import NOISE, Level
 from expsamplers.core.plan import Plan
-from expsamplers.core.schedules import NOISE, Array, Level
+from expsamplers.core.schedules import Array
 from expsamplers.methods import METHODS, Method
 from expsamplers.methods.churn import Churn
 from expsamplers.methods.updates import ddim_eta

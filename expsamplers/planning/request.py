@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from expsamplers.core import grids
-from expsamplers.core.schedules import Array, Level, Schedule
+from expsamplers.core.levels import Level
+from expsamplers.core.schedules import Array, Schedule
 from expsamplers.methods.default import Default, default_for
 
 _UNEVEN = 3.0  # times a neighbouring step, in λ; Align Your Steps reaches 2.1

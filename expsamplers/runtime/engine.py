@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from expsamplers.core.levels import DATA, Form
 from expsamplers.core.plan import Plan, Row
-from expsamplers.core.schedules import DATA, Form, Schedule
+from expsamplers.core.schedules import Schedule
 from expsamplers.runtime.history import Chain, Constants, Stack, blend, reclaim
 from expsamplers.runtime.thresholding import Threshold
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from expsamplers.core.forecast import ForecastPlan, Sum
-from expsamplers.core.schedules import DATA, Form
+from expsamplers.core.levels import DATA, Form
 from expsamplers.runtime.thresholding import Threshold
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from expsamplers.core.schedules import DATA, Form, Level
+from expsamplers.core.levels import DATA, Form, Level
 from expsamplers.runtime import conditions
 
 Model = Callable[[Tensor, Tensor], Tensor]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
-from expsamplers.core.schedules import Level
+from expsamplers.core.levels import Level
 from expsamplers.runtime.engine import Engine, Run
 from expsamplers.runtime.guidance import CallContext, Guidance, Model
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from expsamplers.scheduler import config as configs
 from expsamplers.scheduler.settings import Settings
-from expsamplers.scheduler.stock import STOCK_CLASSES, Config
 from expsamplers.scheduler.tables import Table, alpha_sigma, training_tables
+from expsamplers.stock.schedulers import STOCK_CLASSES, Config
 
 Scheduler = TypeVar("Scheduler", bound="ConfiguredScheduler")
 

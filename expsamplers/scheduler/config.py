@@ -8,7 +8,7 @@ from typing import Any
 from expsamplers.methods import Method
 from expsamplers.planning.calibration import Calibration
 from expsamplers.planning.names import resolve_names
-from expsamplers.scheduler.stock import STOCK_CLASSES, Config, class_of
+from expsamplers.stock.schedulers import STOCK_CLASSES, Config, class_of
 
 CONFIG_VERSION = 2
 

@@ -10,16 +10,17 @@ from typing import Any
 import numpy as np
 
 from expsamplers.core import grids
+from expsamplers.core.levels import Level
 from expsamplers.core.plan import Plan
-from expsamplers.core.schedules import Array, FlowMatching, Level
+from expsamplers.core.schedules import Array, FlowMatching
 from expsamplers.pipelines.calls import Call
 from expsamplers.pipelines.traits import Traits
 from expsamplers.planning import students
 from expsamplers.planning.planner import Solver, choose_plan
 from expsamplers.planning.request import Request
-from expsamplers.scheduler import stock
-from expsamplers.scheduler.imitation import imitate
 from expsamplers.scheduler.settings import Settings
+from expsamplers.stock import schedulers as stock
+from expsamplers.stock.imitation import imitate
 
 Chooser = Callable[[Request, Solver], Plan]
 

@@ -26,8 +26,8 @@ from expsamplers.scheduler import compiled
 from expsamplers.scheduler.base import ConfiguredScheduler
 from expsamplers.scheduler.course import Chooser, Course, Job
 from expsamplers.scheduler.output import CompiledStepOutput, StepOutput
-from expsamplers.scheduler.stock import Arguments, Config
 from expsamplers.scheduler.timeline import SHARED, Timeline
+from expsamplers.stock.schedulers import Arguments, Config
 
 Scheduler = TypeVar("Scheduler", bound="ExpScheduler")
 

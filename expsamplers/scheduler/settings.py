@@ -9,13 +9,14 @@ import diffusers
 import numpy as np
 import torch
 
-from expsamplers.core.schedules import Array, DiscreteVP, FlowMatching, Level, PreconditionedEDM, Schedule, named_betas
+from expsamplers.core.levels import Level
+from expsamplers.core.schedules import Array, DiscreteVP, FlowMatching, PreconditionedEDM, Schedule, named_betas
 from expsamplers.planning.calibration import Calibration
 from expsamplers.planning.planner import Solver
 from expsamplers.planning.request import check_guidance
 from expsamplers.runtime.noise import check_seed
 from expsamplers.runtime.thresholding import DynamicThreshold, StaticClamp, Threshold
-from expsamplers.scheduler.stock import Config
+from expsamplers.stock.schedulers import Config
 
 _PREDICTIONS = {"epsilon": "epsilon", "v_prediction": "v", "sample": "x0", "flow_prediction": "flow"}
 _BORROWED_BETAS = {"sigmoid": "DDPMScheduler", "laplace": "DDPMScheduler", "exp": "HeunDiscreteScheduler"}

@@ -14,7 +14,7 @@ from diffusers import ConfigMixin, ModelMixin
 from torch import Tensor
 
 import expsamplers as es
-from expsamplers.core.schedules import DATA
+from expsamplers.core.levels import DATA
 from workloads.networks import SIZE, Network, join_octave, pack, predict_v, split_octave, unpack
 
 DETAIL_SIZE = 0.5  # of each added octave, against the finest one of the network's own pictures

@@ -14,7 +14,7 @@ from diffusers import (
 from torch import Tensor
 
 import expsamplers as es
-from expsamplers.core.schedules import Form, Level
+from expsamplers.core.levels import Form, Level
 from workloads.networks import NETWORKS, SIZE, as_images, predict_v, to_pixels
 
 SCHEDULERS = {

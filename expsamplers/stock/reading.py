@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from expsamplers.core.schedules import DATA, NOISE, VELOCITY, Array, Form, Level
+from expsamplers.core.levels import DATA, NOISE, VELOCITY, Form, Level
+from expsamplers.core.schedules import Array
 from expsamplers.runtime.thresholding import DynamicThreshold, StaticClamp, Threshold
-from expsamplers.scheduler.stock import STOCK_CLASSES, adds_noise
+from expsamplers.stock.schedulers import STOCK_CLASSES, adds_noise
 
 FEW_STEP_CLASSES = (
     "LCMScheduler", "TCDScheduler", "SCMScheduler", "FlowMatchLCMScheduler", "CMStochasticIterativeScheduler",

@@ -13,10 +13,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from expsamplers.core.levels import DATA, Level
 from expsamplers.core.plan import Plan, Row
-from expsamplers.core.schedules import DATA, Level, Schedule
+from expsamplers.core.schedules import Schedule
 from expsamplers.methods import METHODS
-from expsamplers.scheduler.stock import adds_noise
+from expsamplers.stock.schedulers import adds_noise
 
 _VALUES = 64
 _LONGEST_HISTORY = 16  # PNDM's Runge–Kutta start reaches back furthest

@@ -1,0 +1,1 @@
+"""What is known of diffusers' own schedulers: their levels, their outputs and their steps."""
