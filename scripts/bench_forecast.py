@@ -59,7 +59,7 @@ def cache_settings(steps: int, ratios: list[float]) -> Iterator[tuple[str, dict[
 
 def measure(run: UserRun, distance: PerceptualDistance, sheet: Path) -> list[dict[str, Any]]:
     pipe, is_cifar = run.pipeline(), run.setting.network == "cifar"
-    call = run.call(pipe, 8 if is_cifar or run.setting.is_canvas else 24, for_test=True)
+    call = run.call(pipe, 16 if is_cifar or run.setting.is_canvas else 24, for_test=True)
     points, shown = [], {}
 
     def sample(steps: int = run.steps) -> Tensor:

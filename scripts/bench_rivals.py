@@ -42,7 +42,7 @@ def measure(setting: Setting) -> dict[str, object]:
         errors = [float(f"{error:.4g}") for error in image_errors(outcome.latents, reference)]
         return {"sampler": sampler.name, "steps": steps, "calls": outcome.calls, "errors": errors}
 
-    budgets = (5, 7, 10, 14, 20, 28, 40, 56) if setting.is_canvas else (3, 5, 7, 10, 14, 20, 28)
+    budgets = (5, 7, 10, 14, 20, 28, 40, 56, 80) if setting.is_canvas else (3, 5, 7, 10, 14, 20, 28)
     best, winner = [], []
     for steps, ranked in zip(budgets, screen(setting, reference, budgets), strict=True):
         finalists = {each.name: each for each in [*ranked[: 2 if setting.network == "cifar" else 3], *winner]}

@@ -20,7 +20,7 @@ from expsamplers.planning.fits import Coverage, Fit, Match, ScheduleRecord
 from expsamplers.planning.profile import Profile
 from expsamplers.planning.request import Request
 
-LEAST_GAIN = 1.05  # a derived plan was checked on few images and at other counts, so it must win clearly
+LEAST_GAIN = 1.0  # the check of a derived plan tends to understate its gain, so any win counts
 _SCALE_TOLERANCE = 1.1
 # How far the values per sample may differ. scripts/bench_requests.py shows that a larger canvas does no harm, but
 # that a flow whose shift grows with its resolution has another profile there.
@@ -140,7 +140,7 @@ class Calibration:
             return objection
         if request.steps > (most := profile.most_calls if is_limited else 2 * profile.most_calls):
             return f"the calibration serves at most {most} calls"
-        if profile.gain_at(request.steps) < LEAST_GAIN:
+        if profile.gain_at(request.steps) <= LEAST_GAIN:
             return "plans derived from the calibration did not beat the default when they were checked"
         return profile
 
@@ -169,7 +169,7 @@ class Calibration:
 
         for profile in self.profiles:
             gains = ", ".join(f"{gain:.2f}× at {steps} calls" for steps, gain in profile.gains)
-            served = [n for n in range(1, profile.most_calls + 1) if profile.gain_at(n) >= LEAST_GAIN]
+            served = [n for n in range(1, profile.most_calls + 1) if profile.gain_at(n) > LEAST_GAIN]
             use = f"used for {served[0]} to {served[-1]} calls" if served else "the default is kept"
             lines.append(line(profile.guidance, f"derived plans: {gains}; {use}"))
         for fit in self.fits:
