@@ -44,23 +44,25 @@ def _guides(pipeline: ast.ClassDef, parameters: list[str]) -> Guides | None:
 
 
 def differences(pipeline: ast.ClassDef) -> Iterator[str]:
-    """Each way in which the table is wrong about a class that it does not refuse."""
+    """Each way in which the table is wrong about a class. One that `attach` refuses may still be forecast."""
     family = family_named(pipeline.name) or Family()
     call = next((node for node in pipeline.body if getattr(node, "name", "") == "__call__"), None)
-    if family.refusal or not isinstance(call, ast.FunctionDef):
+    if not isinstance(call, ast.FunctionDef):
         return
     parameters, source = [each.arg for each in call.args.args + call.args.kwonlyargs], ast.unparse(call)
-    if (guides := _guides(pipeline, parameters)) not in (None, family.guides):
-        yield f"guides as {guides.name}"
-    if bool(re.search(r"deepcopy\(self\.scheduler", source)) > family.steps_copies:
+    if re.search(r"deepcopy\(self\.scheduler", source) and not (family.steps_copies or family.forecast_refusal):
         yield "steps copies of its scheduler"
-    if (
-        bool(re.search(r"audio_scheduler|retrieve_timesteps\([^)]*timesteps, sigmas, mu=", source))
-        > family.keeps_sigmas
-    ):
-        yield "needs its own sigmas"
     if "enable_grad" in source and not family.forecast_refusal:
         yield "follows gradients"
+    if family.refusal:
+        return
+    if (guides := _guides(pipeline, parameters)) not in (None, family.guides):
+        yield f"guides as {guides.name}"
+    if (
+        re.search(r"audio_scheduler|retrieve_timesteps\([^)]*timesteps, sigmas, mu=", source)
+        and not family.keeps_sigmas
+    ):
+        yield "needs its own sigmas"
     if family.time_format == "float32" and re.search(r"\bt\.expand\([^\n]*?\)\.to\([^\n]*?dtype\)", source):
         yield "rounds its timesteps to the network's dtype"
     for name in parameters:

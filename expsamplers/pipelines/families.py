@@ -44,6 +44,7 @@ _BY_CLASS = "branches on its scheduler's class"
 _INTERNALS = "uses its scheduler's internals"
 _INVERSE = "needs the timesteps of its inverse scheduler"
 _STEP_ENDS = "tells its scheduler where each step ends"
+_ATTENTION = "reads its network's attention at each step"
 _GRADIENTS = "follows gradients through its network at each step"
 
 FAMILIES: Mapping[str, Family] = {
@@ -60,7 +61,9 @@ FAMILIES: Mapping[str, Family] = {
     "Bria|EasyAnimate.*|HiDreamImage|LongCatAudioDiT|AudioDiffusion|StableDiffusionModelEditing": Family(
         refusal=_BY_CLASS
     ),
-    "LEditsPP.*|ChronoEdit|Cosmos.*|DanceDiffusion": Family(refusal=_INTERNALS),
+    "LEditsPP.*": Family(refusal=_INTERNALS, forecast_refusal=_ATTENTION),
+    "Cosmos3.*": Family(refusal=_INTERNALS, steps_copies=True),
+    "ChronoEdit|Cosmos.*|DanceDiffusion": Family(refusal=_INTERNALS),
     "StableDiffusionDiffEdit": Family(refusal=_INVERSE),
     "Kandinsky(V22)?Prior.*|UnCLIP.*": Family(refusal=_STEP_ENDS),
     "CogVideoX.*|CogView3Plus|ConsisID|StableVideoDiffusion|StableAudio|StableCascade.*|Wuerstchen.*|Helios.*"
@@ -72,7 +75,7 @@ FAMILIES: Mapping[str, Family] = {
     ),
     "Amused.*|VQDiffusion|LLaDA2|DiffusionGemma": Family(refusal="samples discrete tokens"),
     "StableDiffusionPanorama": Family(steps_copies=True),
-    "StableDiffusionSAG": Family(time_format="int64", forecast_refusal="reads its network's attention at each step"),
+    "StableDiffusionSAG": Family(time_format="int64", forecast_refusal=_ATTENTION),
     "SkyReelsV2DiffusionForcing.*": Family(time_format="int64", steps_copies=True),
     "LTX2.*|Kandinsky6TI2VA": Family(time_format="float32", keeps_sigmas=True, steps_copies=True),
     "CogView4.*|GlmImage": Family(time_format="float32", keeps_sigmas=True),
