@@ -11,6 +11,7 @@ import diffusers
 import peft
 import pytest
 import torch
+from measures import mean_error
 from support import SD, Operations, noise, rms, seeded, toy_calibration
 from tiny_pipelines import BUILDERS, FORECAST_ONLY, UNUSUAL, run
 from workloads import small
@@ -94,10 +95,10 @@ def test_a_schedulers_levels_and_outputs_are_read_rightly(name, options):
 def test_on_a_trained_network_it_is_nearer_than_fewer_steps(kind, scheduler, steps, strength, margin):
     user = UserRun(Setting("photos", kind, 3), scheduler, steps, strength)
     pipe = user.pipeline()
-    call = user.call(pipe, 6, for_test=False)
+    call = user.call(pipe, 16, for_test=False)
     own, fewer = (results(pipe, call, each, seed=900) for each in (steps, math.ceil(steps / 3)))
     with es.forecast(pipe, 3):
-        assert margin * rms(results(pipe, call, steps, seed=900) - own) < rms(fewer - own)
+        assert margin * mean_error(results(pipe, call, steps, seed=900), own) < mean_error(fewer, own)
 
 
 def test_a_calibration_brings_it_nearer_at_any_speedup_and_warns_where_it_does_not_serve():

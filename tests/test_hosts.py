@@ -1,6 +1,7 @@
 """k-diffusion's hosts, and the ComfyUI nodes against a stand-in. test_real_comfyui.py runs them in ComfyUI itself."""
 
 import itertools
+import math
 import sys
 from types import SimpleNamespace
 
@@ -180,3 +181,26 @@ def test_k_sigmas_follows_its_arguments_or_refuses_them():
     ):
         with pytest.raises(ValueError, match=cause):
             es.k_sigmas(10, **options)
+
+
+@pytest.mark.parametrize("flow", [False, True])
+@pytest.mark.parametrize("size", [4, 512])
+@pytest.mark.parametrize("steps", [2, 3, 11, 28, 150])
+def test_a_forecast_spends_all_of_its_calls_on_distinct_steps(flow, size, steps):
+    plans, sigmas = [], es.k_sigmas(steps, flow=flow, grid="simple")
+    for speedup in (1.05, 1.5, 2, 3, 7, 100):
+        sampler = es.k_forecast(lambda model, x, sigmas: x, speedup, flow=flow, on_plan=plans.append)
+        sampler(None, torch.zeros(1, 1, size, size), sigmas)
+        assert (len(plans[-1].rows), len(plans[-1].calls), plans[-1].calls[0]) == (steps, math.ceil(steps / speedup), 0)
+
+
+def test_a_sampler_that_returns_to_only_some_levels_gets_all_of_its_calls():
+    def sampler(model, x, sigmas):
+        for step, sigma in enumerate(sigmas[:-1]):
+            for _ in range(2 if step < 8 else 1):
+                model(x, sigma[None])
+        return x
+
+    calls = []
+    es.k_forecast(sampler, 2)(lambda x, sigma: calls.append(sigma) or x, noise(), es.k_sigmas(30, grid="simple"))
+    assert len(calls) == 15

@@ -12,6 +12,7 @@ from support import command
 from tiny_pipelines import BUILDERS, UNUSUAL, run
 
 from expsamplers.cli import loading, loras, model_options
+from expsamplers.cli.declarations import declared_config
 
 CPU = torch.device("cpu")
 
@@ -235,3 +236,9 @@ def test_a_lora_for_another_model_and_a_folder_of_several_are_errors(text_model,
     for source, cause in ((absent, "1 of its 2 layers"), (str(tmp_path), "holds 2 LoRA files")):
         with pytest.raises(ValueError, match=cause):
             loras.apply_loras(load(text_model), [(source, 1.0)])
+
+
+def test_an_empty_number_in_a_yaml_file_is_named(tmp_path):
+    (tmp_path / "model.yaml").write_text("model:\n  params:\n    timesteps:\n")
+    with pytest.raises(ValueError, match=r"model\.yaml gives timesteps as None"):
+        declared_config(tmp_path / "model.ckpt", [], None)

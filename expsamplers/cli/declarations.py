@@ -75,9 +75,17 @@ def _in_yaml(path: Path) -> Iterator[Declaration]:
         if any(parameters.get(name) is True for name in _YAML_ZERO_SNR):
             yield "rescale_betas_zero_snr", True, beside.name
         for theirs, ours in _YAML_SCHEDULE.items():
-            if theirs in parameters:  # YAML reads 1e-4 as text
-                yield ours, (int if theirs == "timesteps" else float)(parameters[theirs]), beside.name
+            if theirs in parameters:
+                yield ours, _number(theirs, parameters[theirs], beside), beside.name
         if parameters.get("beta_schedule", "linear") != "linear":
             raise ValueError(
                 f"{beside.name} names the beta schedule {parameters['beta_schedule']}, which is not supported"
             )
+
+
+def _number(key: str, value: Any, file: Path) -> float:
+    """YAML reads 1e-4 as text."""
+    try:
+        return int(value) if key == "timesteps" else float(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{file.name} gives {key} as {value!r}, which is not a number") from error
