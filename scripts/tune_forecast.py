@@ -39,7 +39,7 @@ LARGE = [
     UserRun(Setting("latents", "sdxl", 5, 8), "Euler", 50),
 ]
 NOISY = [UserRun(Setting("photos", "sdxl", 5, 4), "Euler a", 30)]
-CALIBRATED = [*SMALL, *LARGE[2:4]]
+CALIBRATED = [*UNGUIDED[1:], *SMALL, *LARGE]
 TRIALS = {
     "tilt": ((0.0, 0.5, 1.0, 1.5), LARGE[3:] + NOISY),
     "curvature": ((0.0, 0.3, 1.0), UNGUIDED + LARGE[:2]),

@@ -30,6 +30,9 @@ from expsamplers.planning.request import Request
 MAX_SPEEDUP = 100.0
 NOISY_ETA = 0.5  # from this η on, a sampler is nearer to the reverse SDE than to the ODE
 _HISTORY = 6  # predictions that a derived forecast may weigh
+_TILT_MOVES = (0.0, -0.5, 0.5, -1.0, 1.0)  # the patterns among which a profile chooses
+
+Rows = tuple[ForecastRow, ...]
 
 
 class Habits(NamedTuple):
@@ -116,17 +119,20 @@ def choose_forecast(request: ForecastRequest, calibration: Calibration | None, h
         profile = "a calibration does not measure a sampler's fresh noise"
     default = derivation.located_default(profile, run) if isinstance(profile, Profile) else run.default
     times = grids.between(default.grid, run.schedule, run.steps, run.first, run.last)[: run.steps]
-    calls = _calling_steps(request, run.schedule.levels(times), habits.tilt)
-
+    wanted, counts = run.schedule.levels(times), f"{run.steps} model calls in {request.steps} steps"
+    tilt = habits.tilt if (request.size or 0) > SMALL_LATENT and not request.is_flow else 0.0
     damping = replace(default.damping, second_high=min(default.damping.second_high, habits.curvature))
-    rows = _default_rows(request, calls, damping)
-    counts = f"{len(calls)} model calls in {request.steps} steps"
+
+    def default_rows(tilt: float) -> Rows:
+        return _default_rows(request, _calling_steps(request, wanted, tilt), damping)
+
     if not isinstance(profile, Profile):
         reason = f"the default forecast, with {counts}" + (f", as {profile}" if profile else "")
-        return ForecastPlan(request.levels, rows, reason, profile)
+        return ForecastPlan(request.levels, default_rows(tilt), reason, profile)
     hedge = habits.hedge * (1 - 1 / max(1.0, request.guidance or profile.guidance or 1.0))
-    rows = _derived_rows(request, profile, rows, hedge)
-    return ForecastPlan(request.levels, rows, f"a forecast derived from the profile, with {counts}")
+    tried = (_derived_rows(request, profile, default_rows(tilt + move), hedge) for move in _TILT_MOVES)
+    best = min(tried, key=lambda each: each.distance)
+    return ForecastPlan(request.levels, best.rows, f"a forecast derived from the profile, with {counts}")
 
 
 def every_call(levels: Sequence[Level], reason: str) -> ForecastPlan:
@@ -138,6 +144,7 @@ def _calling_steps(request: ForecastRequest, wanted: list[Level], tilt: float) -
     """As many steps as there are wanted levels, and about as dense as those.
 
     A step holds one call at most. What the wanted levels have beyond that is shared among all the other steps.
+    The calls also thin out by e^`tilt` over the run.
     """
     steps, count = request.distinct_steps, len(wanted)
     if count == 1:
@@ -146,8 +153,7 @@ def _calling_steps(request: ForecastRequest, wanted: list[Level], tilt: float) -
     positions = np.interp([-level.angle for level in wanted], angles, range(len(steps)))
     span = max(count - 1, round(positions[-1]))
     density = np.diff(np.interp(range(span + 1), positions + 1e-6 * np.arange(count), range(count))) + 1e-3
-    if (request.size or 0) > SMALL_LATENT and not request.is_flow:
-        density *= np.exp(-tilt * np.arange(span) / span)
+    density *= np.exp(-tilt * np.arange(span) / span)
     # With the n densest steps full, the others need this factor. The right n is that for which it is greatest.
     rest = np.cumsum(np.sort(density))[::-1][: count - 1]
     factor = ((count - 1 - np.arange(count - 1)) / rest).max()
@@ -162,7 +168,7 @@ def _first_order(request: ForecastRequest, step: int) -> Update:
     return advance(DATA, start, end, [0], [1.0], reverse_sde(start, end) if is_noisy else 1.0)
 
 
-def _default_rows(request: ForecastRequest, calls: list[int], damping: Damping) -> tuple[ForecastRow, ...]:
+def _default_rows(request: ForecastRequest, calls: list[int], damping: Damping) -> Rows:
     levels, rows = request.levels, list[ForecastRow]()
     missed, depth = np.zeros(0), damping.nodes
     if request.adds_noise:
@@ -189,9 +195,12 @@ def _default_rows(request: ForecastRequest, calls: list[int], damping: Damping) 
     return tuple(rows)
 
 
-def _derived_rows(
-    request: ForecastRequest, profile: Profile, defaults: tuple[ForecastRow, ...], hedge: float
-) -> tuple[ForecastRow, ...]:
+class _Derived(NamedTuple):
+    rows: Rows
+    distance: float  # from the user's result, in the simulation
+
+
+def _derived_rows(request: ForecastRequest, profile: Profile, defaults: Rows, hedge: float) -> _Derived:
     """Simulate the user's run, and ours beside it. Each forecast and each correction is a regression on theirs."""
     levels = request.levels
     model = derivation.Simulation(profile, np.array([[level.angle for level in levels]]), derivation.ASSUMED)
@@ -220,4 +229,4 @@ def _derived_rows(
             rows.append(default._replace(correction=correction))
             x = x + change
         x, theirs = stepped(step, x, m), stepped(step, theirs, their_x0)
-    return tuple(rows)
+    return _Derived(tuple(rows), float(np.linalg.norm(x - theirs, axis=-1).mean()))
