@@ -4,8 +4,9 @@ Adam follows the gradient of the log error through whole runs of 5 to 20 calls, 
 stages, each of which starts from the result of those before:
 
   small   For small latents, from plain values: one grid, and the damping with and without guidance.
-  guided  For small latents under guidance: a grid of their own, and the damping again. Stable Diffusion's betas skip
-          this, as SDXL's base and refiner must share a grid at any two scales.
+  guided  For small latents under guidance: a grid of their own, and the damping again. Only schedules with a high top
+          take this stage. SDXL's base and refiner must share a grid at any two scales, and for flows the gain on these
+          networks is lost on others.
   large   For large latents, on canvases.
 
 The networks are `photos`, the even classes of `latents`, and CIFAR-10 with and without guidance. `shapes` and
@@ -171,7 +172,7 @@ def tune(constants: Constants, iterations: int) -> default.Corners:
 @click.option("--iterations", type=int, help=f"[default: {ITERATIONS}]")
 @click.option("--out", type=click.Path(path_type=Path), default=Path(default.__file__).with_name("tunings.json"))
 def main(stage: str, kinds: tuple[str, ...], iterations: int | None, out: Path) -> None:
-    for kind in kinds or [each for each in SCHEDULES if (stage, each) != ("guided", "low_top")]:
+    for kind in kinds or [each for each in SCHEDULES if stage != "guided" or each == "high_top"]:
         corners = tune(Constants(kind, stage), iterations or ITERATIONS[stage])
         tunings = json.loads(out.read_bytes()) if out.exists() else default.TUNINGS
         out.write_text(json.dumps(tunings | {kind: corners}, indent=1) + "\n")

@@ -14,8 +14,8 @@ from support import small_error
         ("linear", 7.5, 7, 0.152),
         ("linear", 7.5, 12, 0.0541),
         ("flow", 1.0, 10, 0.0114),
-        ("flow", 7.5, 7, 0.170),
-        ("flow", 7.5, 12, 0.0513),
+        ("flow", 7.5, 7, 0.143),
+        ("flow", 7.5, 12, 0.0497),
     ],
 )
 def test_the_error_of_each_tuning_is_pinned(kind, guidance, steps, measured):
