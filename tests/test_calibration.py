@@ -362,3 +362,15 @@ def test_a_fit_from_few_batches_is_not_spoilt_by_its_own_check(always_keep):
         for steps, each in ((60, None), (10, calibration), (10, None))
     )
     assert rms(ours - reference) < rms(default - reference)
+
+
+def test_an_epsilon_models_error_at_high_noise_does_not_move_the_references():
+    schedule = es.DiscreteVP.named()
+    exact = mixture(schedule)
+
+    def flawed(x, t):
+        return exact(x, t) + 0.05 * (7 * x + t.view(-1, 1, 1, 1).to(x)).sin()
+
+    options = {"schedule": schedule, "like": noise(4, 3, 4, 4), "progress": False}
+    profiles = [es.calibrate(model, (), **options).profiles[0] for model in (exact, flawed)]
+    assert np.array_equal(profiles[0].angles, profiles[1].angles)

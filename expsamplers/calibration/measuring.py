@@ -85,6 +85,9 @@ class Measurer:
             self.references = [self._run(0, self._reference_steps, self._located_plan)]
             factor = self.references[0].scale_against_grid()
             top = self._request.schedule.level(self._request.schedule.t_max)
+            if factor > 1 and not top.is_pure_noise:
+                # At high noise, an ε model's x0 moves by its magnified error. So the data must be that large too.
+                factor = max(1.0, min(factor, self.references[0].result_size / self._data_scale))
             is_stuck = self._request.is_dictated or (factor > 1 and self._data_scale > top.ratio / 10)
             if is_stuck or tries == _PILOTS or abs(math.log(factor)) < math.log(_FAR):
                 break

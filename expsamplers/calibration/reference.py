@@ -58,6 +58,11 @@ class Trajectory:
         """The paths, interpolated."""
         return PathSpline(self.angles, self._data_scale)(self.paths.astype(float), angles)
 
+    @property
+    def result_size(self) -> float:
+        """The RMS of the run's samples."""
+        return float(np.sqrt(np.mean(self.paths[-1, 0] ** 2, dtype=np.float64)))
+
     def scale_against_grid(self) -> float:
         """By what factor the grid lies below the levels at which x0 moves, half way through either.
 
