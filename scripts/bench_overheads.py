@@ -48,7 +48,7 @@ def main() -> None:
         pairs[f"k_sampler, 10 calls, {name}"] = (partial(es.k_sampler(), lambda x, sigma: x, x, es.k_sigmas(10)),)
         pairs[f"compare, {name}"] = (partial(es.compare, lambda x, t: x.tanh(), like=x, progress=False, **options),)
     actions = torch.randn(1, 16, 7, device=DEVICE)
-    policy = partial(es.sample, lambda x, t: x, actions, schedule=es.FlowMatching(), steps=4)
+    policy = partial(es.sample, lambda x, t: x, actions, schedule=es.FlowMatching(), prediction="flow", steps=4)
     pairs["sample(), 4 calls, 16×7 actions"] = (policy,)
     model = es.toys.GaussianMixture(ours.schedule, torch.randn(40, 256))
     (profile,) = es.calibrate(model, (), schedule=ours.schedule, like=torch.zeros(1, 256), progress=False).profiles

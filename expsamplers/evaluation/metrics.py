@@ -38,7 +38,8 @@ def per_image(metric: Metric, latents: Tensor, reference: Tensor) -> Array:
 
 def is_as_accurate(errors: Array, baseline: Array) -> bool:
     """On average, and on the worst tenth. A sampler that now and then flips to another mode can pass on its mean."""
-    ours, theirs = (np.sort(each)[-math.ceil(len(each) / 10) :].mean() for each in (errors, baseline))
+    worst = max(2, math.ceil(len(errors) / 10))  # one sample alone says too little
+    ours, theirs = (np.sort(each)[-worst:].mean() for each in (errors, baseline))
     return bool(errors.mean() <= baseline.mean() and ours <= theirs + (_WORST_SLACK - 1) * abs(theirs))
 
 
