@@ -14,7 +14,6 @@ from workloads import small
 import expsamplers as es
 from expsamplers.calibration import checks, measuring, rows
 from expsamplers.calibration.reference import subset
-from expsamplers.planning import calibration as planning
 
 SCHEDULE = es.ExpScheduler(**SD).schedule
 LABELS, NULL = torch.arange(6), torch.tensor(-1)
@@ -349,7 +348,7 @@ def test_neighbouring_scales_share_their_evidence():
     assert checks.fit_passes(lucky, [neighbour, lucky], 10)
     assert not checks.fit_passes(lost, [neighbour, lost], 10)
     near, far = (checks.shared_gain([neighbour._replace(guidance=scale), lost], 7.5) for scale in (5.0, 1.0))
-    assert 0.95 < far < planning.LEAST_GAIN < near < 1.5
+    assert 0.95 < far < 1.05 < near < 1.5
 
 
 def test_a_fit_from_few_batches_is_not_spoilt_by_its_own_check(always_keep):

@@ -68,9 +68,9 @@ class Judge:
         return float(image_errors(latents, self.own).mean())
 
     def psnr(self, latents: Tensor) -> float:
-        """Against the user's own, on decoded pictures. Without a decoder, the peak is the range of their samples."""
+        """Against the user's own, on decoded pictures. Other samples count as spanning four deviations, as photos do."""
         if self._own_pixels is None:
-            return psnr(latents, self.own, float(self.own.max() - self.own.min()))
+            return psnr(latents, self.own, 4 * float(self.own.std()))
         return psnr(self._pixels(latents), self._own_pixels, 255.0)
 
     @cached_property
