@@ -68,7 +68,7 @@ class Judge:
         return float(image_errors(latents, self.own).mean())
 
     def psnr(self, latents: Tensor) -> float:
-        """Against the user's own, on decoded pictures. Other samples count as spanning four deviations, as photos do."""
+        """Against the user's own, on decoded pictures. Other samples get a photograph's peak: 4 deviations."""
         if self._own_pixels is None:
             return psnr(latents, self.own, 4 * float(self.own.std()))
         return psnr(self._pixels(latents), self._own_pixels, 255.0)
