@@ -2,7 +2,7 @@
 
 The rivals are fewer steps of the same scheduler and, on the trained transformer, diffusers' caches at their best
 settings in hindsight. A cache's compute is the share of the transformer's linear layers that it runs.
-It takes about a quarter of an hour on one core.
+It takes about ten minutes on one core.
 """
 
 import itertools

@@ -1,13 +1,13 @@
-"""Draw the plots and copy the sheet in docs/, from what bench_calls.py and bench_forecast.py wrote."""
+"""Draw the plots and shrink the sheet in docs/, from what bench_calls.py and bench_forecast.py wrote."""
 
 import json
-import shutil
 from pathlib import Path
 
 import click
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullFormatter
+from PIL import Image
 from workloads import curves
 from workloads.settings import SETTINGS
 
@@ -56,7 +56,7 @@ def main(results: Path) -> None:
         figure.axes[0].set_ylabel(distance)
         figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
         figure.savefig(DOCS / f"{file}.png", dpi=100)
-    shutil.copy(results / "forecast-flux-50.png", DOCS / "forecast-sheet.png")
+    Image.open(results / "forecast-flux-50.png").convert("RGB").reduce(2).save(DOCS / "forecast-sheet.jpg", quality=92)
 
 
 if __name__ == "__main__":

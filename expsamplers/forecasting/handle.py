@@ -32,7 +32,7 @@ def forecast(pipe: Any, speedup: float = 3, calibration: CalibrationSource = Non
     Args:
         pipe: The pipeline, with a diffusers scheduler.
         speedup: A run of N steps makes at most ⌈N / speedup⌉ model calls. With 1, nothing changes at all.
-        calibration: A `Calibration` of this model, or its path. It brings the pictures nearer still.
+        calibration: A `Calibration` of this model, or its path. It often brings the pictures nearer.
     """
     speedup, calibration = check_speedup(speedup), as_calibration(calibration)
     if not hasattr(part(pipe, "scheduler"), "config") or not networks_of(pipe):
