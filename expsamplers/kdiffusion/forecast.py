@@ -32,7 +32,7 @@ def k_forecast(
     flow: bool = False,
     on_plan: Callable[[ForecastPlan], object] | None = None,
 ) -> Callable[..., Tensor]:
-    """The same sampler function, which now gives nearly the same picture in fewer model calls.
+    """The same sampler function, which now gives nearly its own picture in fewer model calls.
 
     Args:
         sampler: A function `sampler(denoiser, x, sigmas, …)`, such as k-diffusion's `sample_euler`.
