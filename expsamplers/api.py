@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from numbers import Real
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -29,9 +29,12 @@ from expsamplers.planning.forecasts import check_speedup
 from expsamplers.planning.request import check_guidance
 from expsamplers.runtime.loop import time_format
 from expsamplers.runtime.thresholding import Threshold
-
-if TYPE_CHECKING:
-    from expsamplers.evaluation.report import Comparison
+lazy from expsamplers.evaluation.caches import enabled_caches
+lazy from expsamplers.evaluation.perception import DINOV2, PerceptualDistance
+lazy from expsamplers.evaluation.pipeline_workload import PipelineWorkload
+lazy from expsamplers.evaluation.report import Comparison
+lazy from expsamplers.forecasting.handle import suspended
+lazy from expsamplers.scheduler.borrowing import PipelineRunner
 
 MAX_BASELINE_STEPS = 1000
 _BARE_BASELINE = "DPM++ 2M Karras"
@@ -69,7 +72,6 @@ def _workload(
         return ModelWorkload(bare, _BARE_BASELINE if baseline is None else baseline, calls, seed)
     if baseline is not None:
         raise ValueError("baseline= is for a bare model; a pipeline's baseline is its own scheduler")
-    from expsamplers.evaluation.pipeline_workload import PipelineWorkload
 
     return PipelineWorkload(pipe, calls, seed, cache)
 
@@ -79,9 +81,6 @@ def _runner(pipe: Any, bare: ModelRunner | None, integer_timesteps: bool) -> Ite
     if bare:
         yield bare
         return
-    from expsamplers.evaluation.caches import enabled_caches
-    from expsamplers.forecasting.handle import suspended
-    from expsamplers.scheduler.borrowing import PipelineRunner
 
     if enabled_caches(pipe):
         raise ValueError("one of diffusers' caches is on, so the model cannot be measured; call disable_cache() first")
@@ -208,7 +207,7 @@ def compare(
     threshold: Threshold | None = None,
     guidance: float | None = None,
     baseline: Any = None,
-) -> "Comparison":
+) -> Comparison:
     """Measure how far our samplers, forecasts and some rivals are from the converged samples, and from your own.
 
     Args:
@@ -234,7 +233,6 @@ def compare(
         guidance: For a bare model, as for `sample()`.
         baseline: For a bare model, as for `calibrate`.
     """
-    from expsamplers.evaluation.report import Comparison  # imports matplotlib
 
     if not (budgets := distinct_steps(steps)):
         raise ValueError("steps must hold at least one number of calls")
@@ -248,8 +246,6 @@ def compare(
         workload.check(measured)
     distance = None
     if perceptual:
-        from expsamplers.evaluation.perception import DINOV2, PerceptualDistance  # imports transformers
-
         distance = PerceptualDistance(DINOV2 if perceptual is True else perceptual)
     ours = our_samplers([methods] if isinstance(methods, str) else methods, measured)
     if speedups and not workload.can_forecast:

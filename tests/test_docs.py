@@ -1,8 +1,8 @@
 """The examples in the README and docs/, with a tiny pipeline standing in for any model from the Hub."""
 
 import functools
+import importlib.util
 import re
-import runpy
 import shlex
 from pathlib import Path
 
@@ -44,7 +44,8 @@ def sandbox(tmp_path, monkeypatch, text_model, image_model):
 
 def run_examples(page):
     Path("examples.py").write_text("\n".join(blocks(page, "python")), encoding="utf-8")
-    return runpy.run_path("examples.py", run_name="examples")
+    spec = importlib.util.spec_from_file_location("examples", "examples.py")
+    spec.loader.exec_module(importlib.util.module_from_spec(spec))
 
 
 @pytest.mark.usefixtures("sandbox")

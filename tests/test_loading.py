@@ -217,7 +217,7 @@ def test_a_flux_lora_keeps_its_text_encoder_and_norm_layers(text_model, tmp_path
         pipe.register_modules(text_encoder=load(text_model).text_encoder)
         apply(pipe)
         outputs.append((run(pipe, call), pipe.text_encoder(torch.tensor([[0, 5, 1]]))[0]))
-    assert not any(map(torch.allclose, outputs[0], outputs[1]))
+    assert not any(map(torch.allclose, outputs[0], outputs[1], strict=True))
     torch.testing.assert_close(outputs[2], outputs[1], atol=1e-4, rtol=1e-4)
 
 

@@ -25,7 +25,7 @@ class Observation(NamedTuple):
     errors: Array
 
     @classmethod
-    def of(cls, reference: Trajectory, short_runs: Sequence[Trajectory]) -> "Observation":
+    def of(cls, reference: Trajectory, short_runs: Sequence[Trajectory]) -> Observation:
         vectors = reference.paths.reshape(-1, *reference.paths.shape[2:]).transpose(1, 0, 2).astype(np.float64)
         off = np.concatenate([(run.paths - reference.paths_at(run.angles))[1:-1] for run in short_runs])
         dx, dm = off[:, 0], off[:, 1]
@@ -41,5 +41,5 @@ def make_profile(angles: Array, short_angles: Array, observations: Sequence[Obse
     xx, xm, mm = offsets.T + np.array([1e-30, 0, 0])[:, None, None]
     along = np.median(xm / xx, axis=1, keepdims=True)
     across = np.median(np.abs(mm - 2 * along * xm + along**2 * xx) / xx, axis=1)
-    responses = map(Response, short_angles.tolist(), along[:, 0].tolist(), map(math.sqrt, across))
+    responses = map(Response, short_angles.tolist(), along[:, 0].tolist(), map(math.sqrt, across), strict=True)
     return Profile.from_products(angles, np.average(products, 0, weights), list(responses))

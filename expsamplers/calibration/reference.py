@@ -74,7 +74,7 @@ class Trajectory:
         shares = np.append(0, np.sqrt(np.abs(np.diff(logs)) * moves).cumsum())
         return float(np.exp(np.interp(shares[-1] / 2, shares, logs) - np.median(logs))) if shares[-1] else 1.0
 
-    def errors(self, reference: "Trajectory") -> Array:
+    def errors(self, reference: Trajectory) -> Array:
         """Each sample's RMS distance between the ends of the two runs."""
         return np.sqrt(np.mean((self.paths[-1, 0] - reference.paths[-1, 0]) ** 2, axis=-1, dtype=np.float64)) + 1e-30
 

@@ -8,6 +8,11 @@ from click.core import ParameterSource
 
 from expsamplers.cli import options
 from expsamplers.cli.prompts import CALIBRATION_PROMPTS
+lazy from expsamplers import api
+lazy from expsamplers.cli.model_options import ModelOptions, memory_advice
+lazy from expsamplers.core.files import write_new
+lazy from expsamplers.pipelines.calls import scale_parameter
+lazy from expsamplers.planning.codec import as_bytes
 
 _GUIDANCE_SPREAD = (0.6, 1.0, 1.3)  # times the pipeline's own default
 _UNPROMPTED_BATCH = 2  # models without text are small, and a batch runs faster for each picture
@@ -53,12 +58,6 @@ def calibrate(
     if psnr is not None and not match_steps:
         raise ValueError("--psnr judges a match, so it needs --match-steps")
     options.prepare_file(out)
-
-    from expsamplers import api
-    from expsamplers.cli.model_options import ModelOptions, memory_advice
-    from expsamplers.core.files import write_new
-    from expsamplers.pipelines.calls import scale_parameter
-    from expsamplers.planning.codec import as_bytes
 
     chosen = ModelOptions(**model, inputs={"num_frames": ("--num-frames", num_frames)})
     texts = chosen.texts_or(CALIBRATION_PROMPTS)

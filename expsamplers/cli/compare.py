@@ -4,9 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import click
+lazy import platformdirs
 
 from expsamplers.cli import options
 from expsamplers.cli.prompts import COMPARISON_PROMPTS
+lazy from expsamplers import api
+lazy from expsamplers.cli.model_options import ModelOptions, memory_advice
+lazy from expsamplers.evaluation.samplers import our_samplers
+lazy from expsamplers.planning.calibration import as_calibration
 
 
 @click.command()
@@ -47,19 +52,12 @@ def compare(
     **model: Any,
 ) -> None:
     """Measure our samplers, the model's own scheduler and some rivals against a converged reference."""
-    import platformdirs
-
-    from expsamplers.evaluation.samplers import our_samplers
-    from expsamplers.planning.calibration import as_calibration
 
     as_calibration(calibration)  # a bad file fails here, before the model loads
     our_samplers(method)
     cache = cache or platformdirs.user_cache_path("expsamplers")
     for folder in (out, cache):
         options.prepare_folder(folder)
-
-    from expsamplers import api
-    from expsamplers.cli.model_options import ModelOptions, memory_advice
 
     chosen = ModelOptions(**model, inputs={"num_frames": ("--num-frames", num_frames)})
     texts = chosen.texts_or(COMPARISON_PROMPTS)

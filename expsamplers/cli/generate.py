@@ -7,6 +7,13 @@ import click
 
 from expsamplers.cli import options
 from expsamplers.cli.options import COUNT, EXISTING_FILE, FOLDER, MAX_PICTURES, NUMBER, SEED
+lazy from expsamplers.cli.editing import prepare_edit, read_picture
+lazy from expsamplers.cli.model_options import ModelOptions
+lazy from expsamplers.cli.picture_job import PictureJob
+lazy from expsamplers.core.grids import check_steps
+lazy from expsamplers.planning.calibration import as_calibration
+lazy from expsamplers.planning.forecasts import check_speedup
+lazy from expsamplers.planning.names import resolve_names
 
 
 @click.command()
@@ -53,10 +60,6 @@ def generate(
     **model: Any,
 ) -> None:
     """Make pictures: one PNG each, and a contact sheet."""
-    from expsamplers.core.grids import check_steps
-    from expsamplers.planning.calibration import as_calibration
-    from expsamplers.planning.forecasts import check_speedup
-    from expsamplers.planning.names import resolve_names
 
     if calibration and (method or grid):
         raise ValueError("a calibration chooses its own method and grid; give --calibration, or --method and --grid")
@@ -69,10 +72,6 @@ def generate(
     method, grid = resolve_names(method, grid)
     choices = {"method": method, "grid": grid, "calibration": as_calibration(calibration)}
     options.prepare_folder(out)
-
-    from expsamplers.cli.editing import prepare_edit, read_picture
-    from expsamplers.cli.model_options import ModelOptions
-    from expsamplers.cli.picture_job import PictureJob
 
     chosen = ModelOptions(**model)
     if num_images * len(chosen.texts) > MAX_PICTURES:

@@ -8,6 +8,7 @@ from types import MappingProxyType
 from typing import Any
 
 import numpy as np
+lazy from scipy.special import betaincinv
 
 from expsamplers.core.schedules import Array, FlowMatching, Schedule
 
@@ -37,7 +38,6 @@ def leading(schedule: Schedule, count: int) -> Array:
 
 def beta(schedule: Schedule, count: int) -> Array:
     """Quantiles in t of a Beta(0.6, 0.6) density, which is thick at both ends (Lee et al. 2024, arXiv:2407.12173)."""
-    from scipy.special import betaincinv  # slow to import, and only this grid needs it
 
     quantiles = betaincinv(0.6, 0.6, 1 - np.arange(count) / count)
     return schedule.warp(schedule.t_min + (schedule.t_max - schedule.t_min) * quantiles)

@@ -52,7 +52,7 @@ class Form(NamedTuple):
     def clock(self, level: Level) -> float:
         return (self.p * level.alpha + self.q * level.sigma) / ((self.p**2 + self.q**2) * self.scale(level))
 
-    def convert(self, target: "Form", level: Level) -> tuple[float, float]:
+    def convert(self, target: Form, level: Level) -> tuple[float, float]:
         """(u, v) such that the target variable is u·x + v·m."""
         scale = self.scale(level)
         return (self.q * target.p - self.p * target.q) / scale, target.scale(level) / scale

@@ -37,7 +37,7 @@ class Schedule(ABC):
         """The level at each time."""
         t = np.asarray(times, dtype=np.float64)
         alpha, sigma = self.alpha_sigma(t)
-        return list(map(Level, t.tolist(), alpha.tolist(), sigma.tolist()))
+        return list(map(Level, t.tolist(), alpha.tolist(), sigma.tolist(), strict=True))
 
     def level(self, t: float) -> Level:
         """The level at one time."""
@@ -186,7 +186,7 @@ class DiscreteVP(Schedule):
         length: int = 1000,
         zero_terminal_snr: bool = False,
         leading_offset: float = 0.0,
-    ) -> "DiscreteVP":
+    ) -> DiscreteVP:
         """The `linear`, `scaled_linear` (Stable Diffusion) or `cosine` (arXiv:2102.09672) table."""
         return cls(named_betas(name, beta_start, beta_end, length), zero_terminal_snr, leading_offset)
 

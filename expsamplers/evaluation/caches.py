@@ -9,11 +9,11 @@ from typing import Any
 import diffusers
 import torch
 from torch import Tensor, nn
+lazy from diffusers.hooks._helpers import TransformerBlockRegistry
 
 
 def cacheable_networks(pipe: Any) -> list[Any]:
     """The transformers whose blocks diffusers knows how to cache."""
-    from diffusers.hooks._helpers import TransformerBlockRegistry
 
     def is_known(block: nn.Module) -> bool:
         with contextlib.suppress(ValueError):

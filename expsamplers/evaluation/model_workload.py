@@ -15,6 +15,7 @@ from expsamplers.planning.calibration import Calibration, warn_if_unused
 from expsamplers.planning.planner import Solver, choose_plan
 from expsamplers.runtime.guidance import Model
 from expsamplers.runtime.trial import Trial
+lazy from expsamplers.evaluation.rivals import stock_scheduler
 
 Loop = Callable[[Model, Tensor, int], Tensor]
 """The user's own sampler: `loop(model, noise, steps)` returns the samples."""
@@ -70,7 +71,6 @@ class ModelWorkload(Workload):
         return calls
 
     def _stock_loop(self, sampler: Sampler) -> Loop:
-        from expsamplers.evaluation.rivals import stock_scheduler  # imports diffusers
 
         schedule, scheduler = self._runner.schedule, stock_scheduler(sampler, {})
         is_flow = isinstance(schedule, FlowMatching)

@@ -9,7 +9,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -21,9 +21,7 @@ from expsamplers.evaluation.pictures import contact_sheet, png_bytes, thumbnail
 from expsamplers.evaluation.results import Results
 from expsamplers.evaluation.workloads import Workload
 from expsamplers.planning.fits import duration
-
-if TYPE_CHECKING:
-    from expsamplers.evaluation.perception import PerceptualDistance
+lazy from expsamplers.evaluation.perception import PerceptualDistance
 
 _SHEET_IMAGES = 8
 _LEGEND = 'The error is measured from the converged sample. "From yours" and PSNR are measured from your own.'
@@ -47,8 +45,8 @@ class Comparison:
 
     @classmethod
     def of(
-        cls, results: Results, recommendation: str, workload: Workload, distance: "PerceptualDistance | None" = None
-    ) -> "Comparison":
+        cls, results: Results, recommendation: str, workload: Workload, distance: PerceptualDistance | None = None
+    ) -> Comparison:
         """Decode the pictures for the sheet and, if asked, measure their perceptual distances."""
         rows, count = results.shown(), len(results.reference) if distance else _SHEET_IMAGES
         reference = workload.pictures(results.reference, count)

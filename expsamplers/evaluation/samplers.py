@@ -45,7 +45,7 @@ class Sampler:
     cache: tuple[str, Config] | None = None
     start: float | None = None
 
-    def starting_at(self, start: float | None) -> "Sampler":
+    def starting_at(self, start: float | None) -> Sampler:
         return replace(self, start=start)
 
 

@@ -30,7 +30,7 @@ class Store:
         """None if the entry is missing or damaged."""
         try:
             stored = safetensors.torch.load(self._path(sampler, steps).read_bytes())
-        except (OSError, KeyError, safetensors.SafetensorError):
+        except OSError, KeyError, safetensors.SafetensorError:
             return None
         digest = bytes(stored.pop("digest", torch.empty(0, dtype=torch.uint8)).numpy())
         return stored if digest == fingerprint(stored).encode() else None

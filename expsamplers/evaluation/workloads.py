@@ -5,19 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+lazy from PIL.Image import Image
 
 from expsamplers.calibration.runner import Arguments, check_calls
 from expsamplers.evaluation.samplers import Sampler
 from expsamplers.planning.calibration import Calibration
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-    from expsamplers.evaluation.store import Store
+lazy from expsamplers.evaluation.store import Store
 
 
 class Outcome(NamedTuple):
@@ -58,7 +55,7 @@ class Workload(ABC):
     def check(self, calibration: Calibration) -> None:
         """Refuse a calibration of another model."""
 
-    def pictures(self, latents: Tensor, limit: int) -> list["Image"]:
+    def pictures(self, latents: Tensor, limit: int) -> list[Image]:
         """The first `limit` latents as pictures, if the model can decode them."""
         return []
 
@@ -94,10 +91,9 @@ class Workload(ABC):
         return Outcome(torch.cat(finals).contiguous(), time.perf_counter() - start, sum(counts) / len(counts))
 
     @cached_property
-    def _store(self) -> "Store | None":
+    def _store(self) -> Store | None:
         if self.cache is None:
             return None
-        from expsamplers.evaluation.store import Store  # a bare model has none, and so needs none of its libraries
 
         return Store(self.cache, [self.identity(), self.calls, self.first_seed])
 

@@ -18,12 +18,12 @@ from expsamplers.planning.forecasts import check_speedup
 from expsamplers.scheduler.attaching import scheduler_for
 from expsamplers.stock.reading import class_name
 
-_handles: weakref.WeakKeyDictionary[Any, "Forecast"] = weakref.WeakKeyDictionary()
+_handles: weakref.WeakKeyDictionary[Any, Forecast] = weakref.WeakKeyDictionary()
 _busy: set[int] = set()  # the schedulers that are in a call
 _lock = threading.Lock()
 
 
-def forecast(pipe: Any, speedup: float = 3, calibration: CalibrationSource = None) -> "Forecast":
+def forecast(pipe: Any, speedup: float = 3, calibration: CalibrationSource = None) -> Forecast:
     """Make a diffusers pipeline give nearly the pictures that it gives now, in fewer model calls.
 
     Its scheduler, steps and seeds stay. At most steps no network runs, and the scheduler gets a forecast of the
@@ -78,7 +78,7 @@ class Forecast:
             del _handles[pipe]
             pipe.__class__ = self._class
 
-    def __enter__(self) -> "Forecast":
+    def __enter__(self) -> Forecast:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -39,7 +39,7 @@ class Sampling(NamedTuple):
     shift: float = 3.0
 
     @classmethod
-    def of(cls, model_sampling: Any) -> "Sampling":
+    def of(cls, model_sampling: Any) -> Sampling:
         """From ComfyUI's object. Its `shift` is a logarithm for FLUX, so the level half way is asked for instead."""
         lowest, highest = float(model_sampling.sigma_min), float(model_sampling.sigma_max)
         if all(each.__name__ != "CONST" for each in type(model_sampling).__mro__):

@@ -78,7 +78,7 @@ class Spacing:
             times[0] = min(times[0], schedule.time(np.array(highest)))
         return times
 
-    def scaled(self, scale: float) -> "Spacing":
+    def scaled(self, scale: float) -> Spacing:
         """The grid for data that are `scale` times as large."""
         lift = math.log(scale)
         return replace(

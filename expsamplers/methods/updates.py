@@ -18,11 +18,11 @@ class Update(NamedTuple):
     b: dict[int, float]
     c: float = 0.0
 
-    def after(self, first: "Update") -> "Update":
+    def after(self, first: Update) -> Update:
         """Apply this update to the result of `first`, whose noise is left out."""
         return Update(self.a * first.a, _sum(self.b, self.a, first.b), self.c)
 
-    def given(self, reached: "Update") -> "Update":
+    def given(self, reached: Update) -> Update:
         """The same state, written in terms of `reached`, which started from the same x.
 
         This is how stages and correctors do without a saved state, and why edits to the latents survive.

@@ -36,12 +36,7 @@ def running_call(is_ours: Callable[[Any], bool]) -> tuple[Any, Call]:
 def _declared_values(frame: FrameType) -> dict[str, Any]:
     """The present value of each parameter that the frame's function declares."""
     declared, variables = inspect.getargs(frame.f_code), frame.f_locals
-    values = {name: variables.get(name) for name in (*declared.args, declared.varargs, declared.varkw) if name}
-    # Before Python 3.13, `f_locals` is a copy that the frame holds on to, and with it every local variable.
-    # Any reference besides the frame's, ours and that of this check is the function's own, from `locals()`.
-    if isinstance(variables, dict) and sys.getrefcount(variables) <= 3:
-        variables.clear()
-    return values
+    return {name: variables.get(name) for name in (*declared.args, declared.varargs, declared.varkw) if name}
 
 
 def _as_passed(frame: FrameType, pipe: Any) -> dict[str, Any]:

@@ -17,11 +17,11 @@ class Architecture(NamedTuple):
     sizes: tuple[tuple[str, str], ...]
 
     @classmethod
-    def of(cls, network: str, config: Mapping[str, Any]) -> "Architecture":
+    def of(cls, network: str, config: Mapping[str, Any]) -> Architecture:
         sizes = ((key, config[key]) for key in sorted(_SIZE_KEYS) if config.get(key) is not None)
         return cls(network, tuple((key, str(list(size) if isinstance(size, tuple) else size)) for key, size in sizes))
 
-    def difference(self, other: "Architecture") -> str | None:
+    def difference(self, other: Architecture) -> str | None:
         """The first way in which `other` differs, in words."""
         if self.network != other.network:
             return f"a {self.network}, not a {other.network}"

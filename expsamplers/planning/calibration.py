@@ -188,7 +188,7 @@ class Calibration:
         return copy.deepcopy(dict(self._stored)) if self._stored else codec.encode(vars(self))
 
     @classmethod
-    def from_dict(cls, stored: codec.Stored) -> "Calibration":
+    def from_dict(cls, stored: codec.Stored) -> Calibration:
         """The inverse of `to_dict`. Content that was changed since is refused."""
         calibration = cls(**codec.decode(stored))
         object.__setattr__(calibration, "_stored", copy.deepcopy(stored))
@@ -199,7 +199,7 @@ class Calibration:
         codec.write(path, self.to_dict())
 
     @classmethod
-    def load(cls, source: str | os.PathLike[str]) -> "Calibration":
+    def load(cls, source: str | os.PathLike[str]) -> Calibration:
         """Read a file that `save` wrote. It is plain JSON, so no code runs.
 
         `source` is a file, or a folder or Hub repository that holds a `calibration.json`, or "owner/name/file.json".

@@ -14,6 +14,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+lazy import huggingface_hub
+lazy from huggingface_hub import errors
 
 from expsamplers.core.files import write_atomically
 from expsamplers.core.grids import check_steps
@@ -133,10 +135,9 @@ def locate(source: str | os.PathLike[str]) -> Path:
     # A repository's own calibration.json goes without saying, and no account has the name "models".
     if not named or named[2] == FILE_NAME or path.parts[0].casefold() == "models" or Path(path.parts[0]).exists():
         return path
-    from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(named[1], named[2] or FILE_NAME))
+        return Path(huggingface_hub.hf_hub_download(named[1], named[2] or FILE_NAME))
     except (errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
         raise FileNotFoundError(f"{source} is no file here, and none on the Hub that can be read") from error
 

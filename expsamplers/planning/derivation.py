@@ -186,7 +186,7 @@ def derive_plan(profile: Profile, request: Request, assumed: Assumptions = ASSUM
         a, *b = (x + share * (y - x) for x, y in pairs)
         return Row(DATA, a, tuple(b))
 
-    return Plan(derived.levels, tuple(map(hedged, derived.rows, default.rows)))
+    return Plan(derived.levels, tuple(map(hedged, derived.rows, default.rows, strict=True)))
 
 
 def from_unit_rows(levels: Sequence[Level], rows: Sequence[Sequence[float]]) -> Plan:

@@ -32,7 +32,7 @@ class ScheduleRecord:
             raise ValueError("a schedule's record must hold seven levels")
 
     @classmethod
-    def of(cls, schedule: Schedule) -> "ScheduleRecord":
+    def of(cls, schedule: Schedule) -> ScheduleRecord:
         times, alphas, sigmas = zip(*schedule.levels(np.linspace(*schedule.domain, 7)), strict=True)
         return cls(times, alphas, sigmas, isinstance(schedule, FlowMatching))
 
@@ -42,7 +42,7 @@ class ScheduleRecord:
         low, *_, high = (Level(*level).ratio for level in zip(self.times, self.alphas, self.sigmas, strict=True))
         return low, high
 
-    def matches(self, other: "ScheduleRecord") -> bool:
+    def matches(self, other: ScheduleRecord) -> bool:
         ours, theirs = ([record.times, record.alphas, record.sigmas] for record in (self, other))
         return bool(np.allclose(ours, theirs, rtol=1e-4, atol=1e-9))
 

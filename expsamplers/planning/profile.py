@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+lazy from scipy.interpolate import CubicSpline
 
 from expsamplers.core.schedules import Array
 from expsamplers.methods.default import HIGH_TOP
@@ -36,7 +37,6 @@ class PathSpline:
     """Interpolates states and predictions between falling angles. They are smooth in those of data of unit scale."""
 
     def __init__(self, angles: Array, data_scale: float) -> None:
-        from scipy.interpolate import CubicSpline  # slow to import, and only a calibration needs it
 
         self._top, self._data_scale = angles[0], data_scale
         known, self._norms = _for_unit_data(angles, data_scale)
@@ -75,7 +75,7 @@ class Profile:
             raise ValueError("a profile needs falling angles, a path at each, and responses, all finite")
 
     @classmethod
-    def from_products(cls, angles: Array, products: Array, responses: Sequence[Response]) -> "Profile":
+    def from_products(cls, angles: Array, products: Array, responses: Sequence[Response]) -> Profile:
         """`products` is the Gram matrix of each angle's state and x0, in that order."""
         values, vectors = np.linalg.eigh(products)
         kept = values > 1e-11 * values[-1]
@@ -138,7 +138,7 @@ class Profile:
         along, across = (np.interp(wanted, known, each * known_norms) / norms for each in responses)
         return along, across
 
-    def blended(self, other: "Profile", share: float) -> "Profile":
+    def blended(self, other: Profile, share: float) -> Profile:
         """The profile whose inner products and responses lie that share of the way to `other`'s.
 
         Nothing was checked there, so it is credited with the lesser of the two gains.
@@ -146,7 +146,7 @@ class Profile:
         paths = np.concatenate([math.sqrt(1 - share) * self.paths, math.sqrt(share) * other.paths_at(self.angles)], -1)
         angles = np.array([response.angle for response in self.responses])
         along, across = (1 - share) * np.array(self.response_at(angles)) + share * np.array(other.response_at(angles))
-        responses = tuple(map(Response, angles.tolist(), along.tolist(), across.tolist()))
+        responses = tuple(map(Response, angles.tolist(), along.tolist(), across.tolist(), strict=True))
         gains = tuple(
             (calls, min(gain, dict(other.gains).get(calls, other.gain_at(calls)))) for calls, gain in self.gains
         )

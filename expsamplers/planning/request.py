@@ -64,7 +64,7 @@ class Request:
         denoise_final: bool = True,
         start: float | None = None,
         end: float | None = None,
-    ) -> "Request":
+    ) -> Request:
         """Check and translate the words that `sample()` and diffusers share."""
         if timesteps is not None and sigmas is not None:
             raise ValueError("pass timesteps or sigmas, not both")
@@ -96,11 +96,11 @@ class Request:
             last = min(schedule.t_lowest, float(times[-1]))
         return cls(schedule, len(times), last=last, times=tuple(times.tolist()))
 
-    def at(self, times: Array) -> "Request":
+    def at(self, times: Array) -> Request:
         """The same request, dictated to call the model at `times`."""
         return replace(self, steps=len(times), first=None, times=tuple(times.tolist()))
 
-    def on(self, levels: Sequence[Level]) -> "Request":
+    def on(self, levels: Sequence[Level]) -> Request:
         """The same request, dictated to call the model at each of `levels` but the last, and to end there."""
         times = tuple(level.t for level in levels[:-1])
         last = levels[-1].t if levels[-1].sigma else None

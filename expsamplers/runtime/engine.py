@@ -55,7 +55,7 @@ class _Blend(NamedTuple):
     scale: float
 
     @classmethod
-    def of(cls, u: float, v: float) -> "_Blend":
+    def of(cls, u: float, v: float) -> _Blend:
         return cls(v / u, u) if u else cls(None, v)
 
 
@@ -91,7 +91,7 @@ class Engine:
         self.calls, self.draws_noise = len(plan.rows), any(row.c for row in plan.rows)
         self._constants: dict[tuple[torch.device, torch.dtype], list[Constants]] = {}
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Engine":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Engine:
         return self
 
     def _weights_of(self, call: int, row: Row) -> tuple[float, ...]:

@@ -49,7 +49,7 @@ class Chain(NamedTuple):
     older: tuple[tuple[int, float], ...]
 
     @classmethod
-    def of(cls, a: float, b: Sequence[float]) -> "Chain":
+    def of(cls, a: float, b: Sequence[float]) -> Chain:
         a = a if abs(a) > _LEAST_PIVOT else _LEAST_PIVOT
         return cls(a, b[0] / a, tuple((position, each / a) for position, each in enumerate(b[1:]) if each))
 
@@ -95,7 +95,7 @@ class Stack(NamedTuple):
     written: list[int]
 
     @classmethod
-    def empty(cls, x: Tensor, rows: int) -> "Stack":
+    def empty(cls, x: Tensor, rows: int) -> Stack:
         return cls(x.new_empty((rows, *x.shape)), 0, [0])
 
     @staticmethod
@@ -105,7 +105,7 @@ class Stack(NamedTuple):
 
     def advance(
         self, x: Tensor, output: Tensor, weight: float | None, a: float, b: Tensor, depth: int
-    ) -> tuple[Tensor, Tensor, "Stack"]:
+    ) -> tuple[Tensor, Tensor, Stack]:
         """The new prediction, the sum and the new stack. `b` is on the device, oldest first."""
         block, end, written = self
         if end != written[0] or end == block.shape[0]:

@@ -1,7 +1,7 @@
 """The part of `ExpScheduler` that needs no run: its config, its tables and the forward process."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 import torch
 from diffusers.configuration_utils import ConfigMixin
@@ -12,8 +12,6 @@ from expsamplers.scheduler import config as configs
 from expsamplers.scheduler.settings import Settings
 from expsamplers.scheduler.tables import Table, alpha_sigma, training_tables
 from expsamplers.stock.schedulers import STOCK_CLASSES, Config
-
-Scheduler = TypeVar("Scheduler", bound="ConfiguredScheduler")
 
 
 class ConfiguredScheduler(SchedulerMixin, ConfigMixin):
@@ -30,9 +28,7 @@ class ConfiguredScheduler(SchedulerMixin, ConfigMixin):
         self.configure({}, keywords)
 
     @classmethod
-    def from_config(
-        cls: type[Scheduler], config: Config | None = None, return_unused_kwargs: bool = False, **keywords: Any
-    ) -> Scheduler:
+    def from_config(cls, config: Config | None = None, return_unused_kwargs: bool = False, **keywords: Any) -> Self:
         """Take the model's facts from any supported scheduler's config, and the options from `keywords`."""
         if not isinstance(config, Mapping):
             raise TypeError(f"from_config needs a config such as pipe.scheduler.config, not a {type(config).__name__}")
@@ -50,12 +46,12 @@ class ConfiguredScheduler(SchedulerMixin, ConfigMixin):
 
     @classmethod
     def from_pretrained(
-        cls: type[Scheduler],
+        cls,
         pretrained_model_name_or_path: Any,
         subfolder: str | None = None,
         return_unused_kwargs: bool = False,
         **keywords: Any,
-    ) -> Scheduler:
+    ) -> Self:
         """Load a saved scheduler config, ours or a stock one."""
         for tensor_option in ("torch_dtype", "dtype", "variant", "use_safetensors"):
             keywords.pop(tensor_option, None)  # commonly passed to every component, and no concern of a scheduler's

@@ -80,11 +80,11 @@ class Job:
     oddity: str | None = None
     edit_start: float | None = None
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Job":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Job:
         return self
 
     @classmethod
-    def of(cls, settings: Settings, traits: Traits, call: Call, arguments: stock.Arguments, choose: Chooser) -> "Job":
+    def of(cls, settings: Settings, traits: Traits, call: Call, arguments: stock.Arguments, choose: Chooser) -> Job:
         config, solver, schedule = settings.config, settings.solver, settings.schedule_at(arguments.mu)
         steps, timesteps, sigmas, mu = arguments
         is_flow = isinstance(schedule, FlowMatching)

@@ -37,7 +37,7 @@ class StepOutput(tuple[Any, ...]):
     _FIELDS = ("prev_sample", "pred_original_sample")
 
     @classmethod
-    def of(cls, prev_sample: Tensor, prediction: Prediction) -> "StepOutput":
+    def of(cls, prev_sample: Tensor, prediction: Prediction) -> StepOutput:
         return cls((prev_sample, _PendingX0(prediction, prev_sample.dtype)))
 
     @property

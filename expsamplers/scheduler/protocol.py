@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from threading import get_ident
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -28,8 +28,6 @@ from expsamplers.scheduler.course import Chooser, Course, Job
 from expsamplers.scheduler.output import CompiledStepOutput, StepOutput
 from expsamplers.scheduler.timeline import SHARED, Timeline
 from expsamplers.stock.schedulers import Arguments, Config
-
-Scheduler = TypeVar("Scheduler", bound="ExpScheduler")
 
 _new = tuple.__new__  # a named tuple's own constructor takes three times as long
 
@@ -106,7 +104,7 @@ class ExpScheduler(ConfiguredScheduler):
         """Some pipelines step copies of their scheduler, and each must lay out the same levels."""
         return isinstance(other, ExpScheduler) and other._origin == self._origin
 
-    def fork(self: Scheduler) -> Scheduler:
+    def fork(self) -> Self:
         """An independent scheduler with the same settings, for another request. It shares no run state."""
         twin = copy.copy(self)
         twin._run, twin._unfinished, twin._pipeline = None, set(), self._pipeline

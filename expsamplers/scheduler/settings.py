@@ -41,7 +41,7 @@ class Settings:
             if calibration:
                 calibration.check(schedule)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Settings":
+    def __deepcopy__(self, memo: dict[int, Any]) -> Settings:
         return self
 
     @cached_property

@@ -21,17 +21,17 @@ class Timeline(NamedTuple):
 
     values: list[float]
     tensor: Tensor
-    earlier: tuple["Timeline", ...] = ()
+    earlier: tuple[Timeline, ...] = ()
     has_moved: bool = False
 
     @classmethod
     def of(
-        cls, values: list[float], dtype: torch.dtype, device: str | torch.device | None, previous: "Timeline | None"
-    ) -> "Timeline":
+        cls, values: list[float], dtype: torch.dtype, device: str | torch.device | None, previous: Timeline | None
+    ) -> Timeline:
         tensor = torch.tensor(values, dtype=torch.float64).to(dtype).to(device)
         return cls(values, tensor, (previous._replace(earlier=()), *previous.earlier[:_REMEMBERED]) if previous else ())
 
-    def moved(self, values: list[float]) -> "Timeline":
+    def moved(self, values: list[float]) -> Timeline:
         """Overwrite the tensor, and with it the slices that a loop has taken."""
         with torch.inference_mode(self.tensor.is_inference()):
             self.tensor.copy_(torch.tensor(values))
@@ -48,7 +48,7 @@ class Timeline(NamedTuple):
         published = np.array(self.values, dtype=np.float32).tolist()
         return published.index(given.pop()) if len(given) == 1 and given <= set(published) else None
 
-    def followed_by(self, timestep: Tensor | float) -> "Timeline":
+    def followed_by(self, timestep: Tensor | float) -> Timeline:
         """The timeline of the loop that takes a run's first step. It may have kept an earlier run's equal timesteps."""
         for other in self.earlier if isinstance(timestep, Tensor) and self.position(timestep) is None else ():
             if (position := other.position(torch.as_tensor(timestep))) is not None:

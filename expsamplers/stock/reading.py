@@ -56,7 +56,7 @@ def read_run(scheduler: Any) -> StockRun:
         alphas, sigmas = _diffusion_levels(scheduler, name, sigmas)
     # A step at σ = 0 changes nothing, but its output must still have a meaning.
     sigmas = np.append(np.maximum(sigmas[:count], 1e-6), 0.0)
-    levels = tuple(map(Level, range(count + 1), [*alphas[:count].tolist(), 1.0], sigmas.tolist()))
+    levels = tuple(map(Level, range(count + 1), [*alphas[:count].tolist(), 1.0], sigmas.tolist(), strict=True))
     if is_flow:
         slope = NOISE if sigmas.max() > 1 else Form(1.0, -1.0) if config.get("invert_sigmas") else VELOCITY
         forms = (slope,) * count

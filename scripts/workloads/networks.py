@@ -38,7 +38,7 @@ class Network(NamedTuple):
             return FluxTransformer2DModel.from_pretrained(WEIGHTS / self.name).float()
         return UNet2DModel.from_pretrained(WEIGHTS / self.name).float().to(memory_format=torch.channels_last)
 
-    def load_detail(self) -> "Detail":
+    def load_detail(self) -> Detail:
         detail = Detail(self.channels)
         detail.load_state_dict(load_file(WEIGHTS / self.data / "detail.safetensors"))
         return detail
