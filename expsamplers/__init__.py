@@ -2,29 +2,14 @@
 
 # Names load on first use, so that the command line's help needs no torch, and a bare model no diffusers.
 lazy from expsamplers import toys
-lazy from expsamplers.api import calibrate, compare
 lazy from expsamplers.core.grids import GRIDS
 lazy from expsamplers.core.levels import Level
 lazy from expsamplers.core.plan import Plan, Row
 lazy from expsamplers.core.schedules import EDM, ContinuousVP, DiscreteVP, FlowMatching, Schedule
-lazy from expsamplers.evaluation.report import Comparison
-lazy from expsamplers.evaluation.results import Measurement
-lazy from expsamplers.forecasting.handle import Forecast, forecast
-lazy from expsamplers.kdiffusion.forecast import k_forecast
-lazy from expsamplers.kdiffusion.host import KSampler
-lazy from expsamplers.kdiffusion.sampler import k_sampler
-lazy from expsamplers.kdiffusion.sigmas import k_sigmas
-lazy from expsamplers.methods import METHODS, Method, Multistep, RungeKutta
-lazy from expsamplers.methods.churn import Churn
-lazy from expsamplers.planning.calibration import Calibration, UnusedCalibrationWarning
-lazy from expsamplers.planning.fits import Fit, KeptPictures, Match
-lazy from expsamplers.planning.names import register_method
-lazy from expsamplers.runtime.cuda_graph import capture
-lazy from expsamplers.runtime.guidance import CFGPlusPlus, Guidance, ProjectedGuidance
-lazy from expsamplers.runtime.loop import Step
-lazy from expsamplers.runtime.sampling import invert, sample
-lazy from expsamplers.runtime.thresholding import DynamicThreshold, StaticClamp
-lazy from expsamplers.scheduler import (
+lazy from expsamplers.hosts.diffusers.attaching import attach
+lazy from expsamplers.hosts.diffusers.handle import Forecast, forecast
+lazy from expsamplers.hosts.diffusers.output import StepOutput
+lazy from expsamplers.hosts.diffusers.schedulers import (
     ExpDDIMScheduler,
     ExpDEISScheduler,
     ExpDPMSolverPlusPlusScheduler,
@@ -34,8 +19,23 @@ lazy from expsamplers.scheduler import (
     ExpUniPCScheduler,
     SchedulerMixin,
 )
-lazy from expsamplers.scheduler.attaching import attach
-lazy from expsamplers.scheduler.output import StepOutput
+lazy from expsamplers.hosts.kdiffusion.forecast import k_forecast
+lazy from expsamplers.hosts.kdiffusion.host import KSampler
+lazy from expsamplers.hosts.kdiffusion.sampler import k_sampler
+lazy from expsamplers.hosts.kdiffusion.sigmas import k_sigmas
+lazy from expsamplers.runtime.cuda_graph import capture
+lazy from expsamplers.runtime.guidance import CFGPlusPlus, Guidance, ProjectedGuidance
+lazy from expsamplers.runtime.loop import Step
+lazy from expsamplers.runtime.sampling import invert, sample
+lazy from expsamplers.runtime.thresholding import DynamicThreshold, StaticClamp
+lazy from expsamplers.solvers.calibration import Calibration, UnusedCalibrationWarning
+lazy from expsamplers.solvers.churn import Churn
+lazy from expsamplers.solvers.fits import Fit, KeptPictures, Match
+lazy from expsamplers.solvers.methods import METHODS, Method, Multistep, RungeKutta
+lazy from expsamplers.solvers.names import register_method
+lazy from expsamplers.tools.api import calibrate, compare
+lazy from expsamplers.tools.report import Comparison
+lazy from expsamplers.tools.results import Measurement
 
 __version__ = "0.3.0"
 

@@ -1,5 +1,5 @@
 """`python -m expsamplers`, the form that `accelerate launch -m` takes."""
 
-from expsamplers.cli import main
+from expsamplers.tools.cli import main
 
 main()

@@ -21,11 +21,11 @@ from workloads.networks import as_images, to_pixels
 from workloads.settings import GROUPS, SETTINGS, Setting, named, profile_of
 
 import expsamplers as es
-from expsamplers.evaluation.metrics import calls_saved, image_errors, interval, resamples
-from expsamplers.evaluation.perception import PerceptualDistance
-from expsamplers.evaluation.pictures import contact_sheet, thumbnail
-from expsamplers.evaluation.results import Measurement
-from expsamplers.evaluation.samplers import Sampler
+from expsamplers.calibration.metrics import calls_saved, image_errors, interval, resamples
+from expsamplers.calibration.samplers import Sampler
+from expsamplers.tools.perception import PerceptualDistance
+from expsamplers.tools.pictures import contact_sheet, thumbnail
+from expsamplers.tools.results import Measurement
 
 PICTURES, QUALITY_STEPS = 8, 10
 EXPECTED = {"default": "the default method on the tuned", "profile": "a plan derived", "fitted": "the fitted plan"}

@@ -10,7 +10,7 @@ from tabulate import tabulate
 from workloads.examples import DEVELOPMENT, case_of, error, request_for
 
 import expsamplers as es
-from expsamplers.planning.planner import Solver, choose_plan
+from expsamplers.solvers.planner import Solver, choose_plan
 
 SEED, BUDGETS = 400, (5, 10)
 

@@ -25,10 +25,10 @@ from workloads.settings import FIRST_TEST_SEED, Setting, profile_of
 from workloads.user_runs import UserRun, results
 
 import expsamplers as es
-from expsamplers.evaluation import caches
-from expsamplers.evaluation.metrics import calls_saved, psnr
-from expsamplers.evaluation.perception import PerceptualDistance
-from expsamplers.evaluation.pictures import contact_sheet, thumbnail
+from expsamplers.calibration.metrics import calls_saved, psnr
+from expsamplers.hosts.diffusers import caches
+from expsamplers.tools.perception import PerceptualDistance
+from expsamplers.tools.pictures import contact_sheet, thumbnail
 
 SPEEDUPS = (2, 3, 5)
 FLUX, SDXL = Setting("transformer", "flux", 3.5, 8), Setting("shapes", "sdxl", 5, 8)

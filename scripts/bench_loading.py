@@ -20,9 +20,9 @@ from PIL import Image
 from tabulate import tabulate
 
 import expsamplers as es
-from expsamplers.cli.loading import load_pipeline, quiet
-from expsamplers.evaluation.fingerprint import fingerprint
-from expsamplers.evaluation.pictures import contact_sheet, thumbnail
+from expsamplers.hosts.diffusers.loading import load_pipeline, quiet
+from expsamplers.tools.fingerprint import fingerprint
+from expsamplers.tools.pictures import contact_sheet, thumbnail
 
 ROUNDS = 3
 SDXL_UNET = {

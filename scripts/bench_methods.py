@@ -6,7 +6,7 @@ from tabulate import tabulate
 from workloads.settings import SETTINGS
 
 import expsamplers as es
-from expsamplers.evaluation.samplers import our_samplers
+from expsamplers.calibration.samplers import our_samplers
 
 METHODS = ("ddim", "dpm_2", "dpmpp_2m", "unipc_2", "unipc_3")
 

@@ -11,8 +11,8 @@ import torch
 from timing import DEVICE, LATENTS, SD, medians, show, timed
 
 import expsamplers as es
-from expsamplers.planning.derivation import derive_plan
-from expsamplers.planning.request import Request
+from expsamplers.solvers.derivation import derive_plan
+from expsamplers.solvers.request import Request
 
 
 @torch.no_grad()

@@ -15,9 +15,9 @@ from torch import Tensor
 from workloads.curves import path_of
 from workloads.settings import FIRST_TEST_SEED, GROUPS, SETTINGS, Setting, named
 
-from expsamplers.evaluation.metrics import image_errors
-from expsamplers.evaluation.pipeline_workload import PipelineWorkload
-from expsamplers.evaluation.samplers import Sampler
+from expsamplers.calibration.metrics import image_errors
+from expsamplers.calibration.samplers import Sampler
+from expsamplers.tools.pipeline_workload import PipelineWorkload
 
 
 def screen(setting: Setting, reference: Tensor, budgets: tuple[int, ...]) -> list[list[Sampler]]:

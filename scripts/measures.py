@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from expsamplers.evaluation.metrics import image_errors
+from expsamplers.calibration.metrics import image_errors
 
 
 def mean_error(latents: Tensor, reference: Tensor) -> float:

@@ -4,7 +4,7 @@ import ast
 import re
 from collections.abc import Iterator
 
-from expsamplers.pipelines.families import WINDOWS, Family, Guides, family_named
+from expsamplers.hosts.diffusers.families import WINDOWS, Family, Guides, family_named
 
 # Parameters that are named like a window over the steps, and are none.
 NOT_WINDOWS = {

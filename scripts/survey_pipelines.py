@@ -15,7 +15,7 @@ from pathlib import Path
 import diffusers
 from survey_families import differences
 
-from expsamplers.pipelines.families import Family, family_named
+from expsamplers.hosts.diffusers.families import Family, family_named
 
 ROOT = Path(diffusers.__file__).parent
 TINY_PIPELINES = Path(__file__).parent.parent / "tests"

@@ -1,4 +1,4 @@
-"""Tune the default sampler's constants, and write them to expsamplers/methods/tunings.json.
+"""Tune the default sampler's constants, and write them to expsamplers/solvers/tunings.json.
 
 Adam follows the gradient of the log error through whole runs of 5 to 20 calls, at guidance 1 to 7.5. It has three
 stages, each of which starts from the result of those before:
@@ -29,7 +29,7 @@ from tqdm import trange
 from workloads.examples import SCHEDULES, SEED, Case, as_table, examples, run
 
 import expsamplers as es
-from expsamplers.methods import default
+from expsamplers.solvers import default
 
 ITERATIONS = {"small": 800, "guided": 160, "large": 240}
 BUDGETS = {"small": (5, 6, 7, 7, 8, 9, 10, 10, 12, 14, 14, 20), "guided": (6, 7, 10, 10, 14)}

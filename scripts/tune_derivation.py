@@ -14,9 +14,9 @@ from workloads.examples import DEVELOPMENT, case_of, error, request_for
 from workloads.settings import Setting
 
 import expsamplers as es
-from expsamplers.planning.derivation import ASSUMED, Assumptions, derive_plan
-from expsamplers.planning.planner import Solver, choose_plan
-from expsamplers.planning.profile import Profile
+from expsamplers.solvers.derivation import ASSUMED, Assumptions, derive_plan
+from expsamplers.solvers.planner import Solver, choose_plan
+from expsamplers.solvers.profile import Profile
 
 SEED, BUDGETS = 100, (6, 12)
 ALTERNATIVES = {

@@ -15,9 +15,9 @@ from workloads.settings import Setting
 from workloads.user_runs import UserRun, forecasts, results
 
 import expsamplers as es
-from expsamplers.evaluation.metrics import image_errors
-from expsamplers.forecasting import session
-from expsamplers.planning.forecasts import HABITS, Habits, choose_forecast
+from expsamplers.calibration.metrics import image_errors
+from expsamplers.forecasting.planner import HABITS, Habits, choose_forecast
+from expsamplers.hosts.diffusers import session
 
 SEED, SPEEDUPS = 5000, (2, 3, 5)
 UNGUIDED = [

@@ -4,7 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from expsamplers.planning import forecasts, planner
+from expsamplers.forecasting import planner as forecasts
+from expsamplers.solvers import planner
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -32,7 +33,7 @@ def image_model(tmp_path_factory):
 def always_keep(monkeypatch):
     """Two runs of a random network need not beat the default; these tests are about the plumbing."""
     monkeypatch.setattr("expsamplers.calibration.checks.LEAST_FIT_GAIN", 0)
-    monkeypatch.setattr("expsamplers.planning.calibration.LEAST_GAIN", 0)
+    monkeypatch.setattr("expsamplers.solvers.calibration.LEAST_GAIN", 0)
     yield
     planner._remembered_plan.cache_clear()
     forecasts.choose_forecast.cache_clear()

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from workloads import small
 
 import expsamplers as es
-from expsamplers.cli import main
+from expsamplers.tools.cli import main
 
 SD = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
 DETERMINISTIC = [name for name, method in es.METHODS.items() if not method.stochastic]

@@ -15,24 +15,19 @@ import expsamplers as es
 PACKAGE = Path(es.__file__).parent
 LAYERS = [
     "core",
-    "methods",
-    "planning",
+    "solvers",
     "runtime",
-    "pipelines",
-    "calibration",
     "toys",
-    "kdiffusion",
-    "comfyui",
-    "stock",
-    "scheduler",
     "forecasting",
-    "evaluation",
-    "api",
-    "cli",
+    "calibration",
+    "hosts",
+    "comfyui",
+    "tools",
     "__main__",
     "__init__",
 ]
-FIRST_TO_IMPORT = {"torch": "runtime", "diffusers": "stock", "matplotlib": "evaluation", "click": "cli"}
+FIRST_TO_IMPORT = {"torch": "runtime", "matplotlib": "tools", "click": "tools"}
+OWNERS = {"diffusers": "hosts/diffusers", "peft": "hosts/diffusers", "comfy": "comfyui"}
 MODULES = pytest.mark.parametrize(
     "path", sorted(PACKAGE.rglob("*.py")), ids=lambda path: str(path.relative_to(PACKAGE))
 )
@@ -53,6 +48,8 @@ def test_a_module_imports_only_earlier_layers(path):
             rest[0] if library == "expsamplers" and rest[0] != "__version__" else FIRST_TO_IMPORT.get(library, "core")
         )
         assert LAYERS.index(needed) <= layer
+        assert path.is_relative_to(PACKAGE / OWNERS.get(library, ""))
+        assert rest[:1] != ["hosts"] or "hosts" not in path.parts or rest[1] in path.parts
 
 
 @MODULES
@@ -76,7 +73,8 @@ def test_a_module_leaves_the_private_names_of_the_others_alone(path):
     }  # Python's and diffusers'
 
 
-def test_few_modules_lie_outside_a_folder():
+def test_there_are_few_folders_and_few_modules_outside_them():
+    assert len(list(PACKAGE.glob("*/__init__.py"))) <= 8
     assert len([path for path in PACKAGE.glob("*.py") if not path.stem.startswith("__")]) <= 4
 
 
@@ -101,8 +99,8 @@ def test_the_version_is_the_installed_one():
 
 def test_import_and_help_load_nothing_heavy():
     program = """
-import sys, expsamplers, expsamplers.cli
-expsamplers.cli.cli(["generate", "--help"], standalone_mode=False)
+import sys, expsamplers, expsamplers.tools.cli
+expsamplers.tools.cli.cli(["generate", "--help"], standalone_mode=False)
 assert not {"torch", "diffusers", "transformers", "matplotlib", "numpy"} & sys.modules.keys()
 """
     assert (

@@ -14,7 +14,7 @@ from PIL import Image
 from support import toy_calibration
 
 import expsamplers as es
-from expsamplers.cli import cli
+from expsamplers.tools.cli import cli
 
 ROOT = Path(__file__).parent.parent
 # The tiny random model gains nothing from a calibration, which then says so.

@@ -12,8 +12,8 @@ from expsamplers.calibration.progress import Progress
 from expsamplers.calibration.runner import Arguments, Runner
 from expsamplers.calibration.scales import group_by_scale
 from expsamplers.core.grids import check_steps
-from expsamplers.planning.calibration import Calibration
-from expsamplers.planning.fits import ScheduleRecord
+from expsamplers.solvers.calibration import Calibration
+from expsamplers.solvers.fits import ScheduleRecord
 
 CALLS_PER_BUDGET = 1000  # what 50 images of 20 steps take
 MAX_STEPS, MAX_BUDGETS, MAX_IMAGES = 50, 16, 10_000

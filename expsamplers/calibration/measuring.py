@@ -20,14 +20,14 @@ from expsamplers.calibration.runner import Runner
 from expsamplers.calibration.scales import Group
 from expsamplers.core.plan import Plan
 from expsamplers.core.schedules import Array, FlowMatching
-from expsamplers.methods.default import default_for
-from expsamplers.planning.derivation import ASSUMED, Assumptions, derive_levels, derive_plan
-from expsamplers.planning.fits import Fit
-from expsamplers.planning.planner import Solver, choose_plan
-from expsamplers.planning.profile import Profile
-from expsamplers.planning.request import Request
 from expsamplers.runtime.engine import RowSource
 from expsamplers.runtime.trial import Trial
+from expsamplers.solvers.default import default_for
+from expsamplers.solvers.derivation import ASSUMED, Assumptions, derive_levels, derive_plan
+from expsamplers.solvers.fits import Fit
+from expsamplers.solvers.planner import Solver, choose_plan
+from expsamplers.solvers.profile import Profile
+from expsamplers.solvers.request import Request
 
 PROFILE_CALLS = 500
 _REFERENCE_STEPS = 32

@@ -8,7 +8,7 @@ import numpy as np
 
 from expsamplers.calibration.reference import Trajectory
 from expsamplers.core.schedules import Array
-from expsamplers.planning.profile import Profile, Response
+from expsamplers.solvers.profile import Profile, Response
 
 
 class Observation(NamedTuple):

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 
-from expsamplers.planning.fits import duration
+from expsamplers.solvers.fits import duration
 
 
 class Progress:

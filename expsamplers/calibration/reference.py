@@ -9,7 +9,7 @@ from torch import Tensor
 
 from expsamplers.core.plan import Plan
 from expsamplers.core.schedules import Array
-from expsamplers.planning.profile import PathSpline
+from expsamplers.solvers.profile import PathSpline
 
 _VALUES_PER_SAMPLE = 8192
 _VALUES_PER_BATCH = 32768

@@ -14,8 +14,8 @@ from expsamplers.calibration.reference import Trajectory, subset
 from expsamplers.core.levels import DATA, Level
 from expsamplers.core.plan import Plan, Row
 from expsamplers.core.schedules import Array
-from expsamplers.planning.derivation import HISTORY, regress
 from expsamplers.runtime.engine import RowSource
+from expsamplers.solvers.derivation import HISTORY, regress
 
 _REWEIGHTINGS = 3
 

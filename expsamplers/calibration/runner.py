@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from expsamplers.core.schedules import Schedule
-from expsamplers.planning.architecture import Architecture
-from expsamplers.planning.request import Request
 from expsamplers.runtime import loop
 from expsamplers.runtime.engine import Engine
 from expsamplers.runtime.guidance import Guidance, Model, guidance_of
 from expsamplers.runtime.noise import NoiseSource
 from expsamplers.runtime.thresholding import Threshold
 from expsamplers.runtime.trial import Trial
+from expsamplers.solvers.architecture import Architecture
+from expsamplers.solvers.request import Request
 
 Arguments = Mapping[str, Any]
 """The keyword arguments of one call of a pipeline, or of a bare model."""
@@ -42,6 +42,10 @@ class Runner(Protocol):
     @property
     def architecture(self) -> Architecture | None: ...
 
+    @property
+    def scale_keywords(self) -> tuple[str, ...]:
+        """Those that a call's guidance follows from."""
+
     def run(self, arguments: Arguments, seed: int, trial: Trial) -> None:
         """Make one whole run. The same arguments and seed give the same noise."""
 
@@ -62,7 +66,7 @@ class ModelRunner:
     time_format: str
     guidance: float | None = None
 
-    architecture = None
+    architecture, scale_keywords = None, ("scale",)
 
     def at_each_shape(self, calls: Sequence[Arguments]) -> list[Arguments]:
         """As many calls as shapes are taken in pairs. Otherwise each call is made at each shape."""

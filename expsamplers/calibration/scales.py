@@ -8,12 +8,10 @@ import numpy as np
 
 from expsamplers.calibration.runner import Arguments, Runner
 from expsamplers.core.plan import Plan
-from expsamplers.pipelines.families import SCALE_PARAMETERS
-from expsamplers.planning.request import Request
 from expsamplers.runtime.trial import Trial
+from expsamplers.solvers.request import Request
 
 MAX_SCALES = 4
-_SCALE_KEYS = (*SCALE_PARAMETERS, "scale")  # the last is a `Guidance`'s
 
 
 class Group(NamedTuple):
@@ -44,7 +42,7 @@ def group_by_scale(runner: Runner, calls: Sequence[Arguments]) -> list[Group]:
     """Every scale that is asked for, or a few that span them. Each gets every prompt that can be set to it."""
 
     def setting(arguments: Arguments) -> tuple[object, ...]:
-        return frozenset(arguments), *(str(arguments.get(key)) for key in _SCALE_KEYS)
+        return frozenset(arguments), *(str(arguments.get(key)) for key in runner.scale_keywords)
 
     examples = {setting(arguments): arguments for arguments in calls}
     scales = {key: _scale_of(runner, arguments) for key, arguments in examples.items()}
@@ -57,7 +55,7 @@ def group_by_scale(runner: Runner, calls: Sequence[Arguments]) -> list[Group]:
     groups = []
     for scale in known:
         example = next(examples[key] for key in scales if scales[key] == scale)
-        moved = {key: example[key] for key in _SCALE_KEYS if key in example}
+        moved = {key: example[key] for key in runner.scale_keywords if key in example}
         members = [
             arguments if scales[setting(arguments)] == scale else {**arguments, **moved}
             for arguments in calls

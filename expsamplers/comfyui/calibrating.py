@@ -14,13 +14,13 @@ from expsamplers.calibration.runner import Arguments
 from expsamplers.comfyui.host import CATEGORY, NODE_ID, new_file, show
 from expsamplers.core.files import write_new
 from expsamplers.core.schedules import DiscreteVP, FlowMatching, Schedule
-from expsamplers.kdiffusion.host import Sampling
-from expsamplers.planning import students
-from expsamplers.planning.codec import as_bytes
-from expsamplers.planning.request import Request
+from expsamplers.hosts.kdiffusion.host import Sampling
 from expsamplers.runtime import loop
 from expsamplers.runtime.engine import Engine
 from expsamplers.runtime.trial import Trial
+from expsamplers.solvers import students
+from expsamplers.solvers.codec import as_bytes
+from expsamplers.solvers.request import Request
 
 _MORE_PROMPTS = ("positive_2", "positive_3", "positive_4")
 
@@ -33,7 +33,7 @@ class _Runner:
     negative: Any
     latent: Tensor
 
-    architecture = None
+    architecture, scale_keywords = None, ("scale",)
 
     @cached_property
     def schedule(self) -> Schedule:

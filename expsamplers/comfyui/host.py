@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from expsamplers.planning.calibration import Calibration
+from expsamplers.solvers.calibration import Calibration
 
 CATEGORY = "sampling/custom_sampling/expsamplers"
 NO_CALIBRATION = "none"

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from expsamplers.comfyui.host import CATEGORY, NO_CALIBRATION, NODE_ID, calibration_choices, chosen_calibration, show
-from expsamplers.kdiffusion.forecast import k_forecast
-from expsamplers.kdiffusion.host import Host, read_host
-from expsamplers.kdiffusion.sampler import k_sampler
-from expsamplers.kdiffusion.sigmas import k_sigmas
-from expsamplers.planning import students
-from expsamplers.planning.calibration import Calibration, UnusedCalibrationWarning
+from expsamplers.hosts.kdiffusion.forecast import k_forecast
+from expsamplers.hosts.kdiffusion.host import Host, read_host
+from expsamplers.hosts.kdiffusion.sampler import k_sampler
+from expsamplers.hosts.kdiffusion.sigmas import k_sigmas
+from expsamplers.solvers import students
+from expsamplers.solvers.calibration import Calibration, UnusedCalibrationWarning
 
 _DISTILLED = {"unknown": None, "yes": True, "no": False}
 

@@ -1,1 +1,1 @@
-"""`forecast`: the user's own scheduler takes all its steps, and most model outputs are forecast."""
+"""All of a forecast that knows no host: which steps call the model, the rows, `Forecaster` and the miss."""

@@ -11,17 +11,17 @@ from torch import Tensor
 
 from expsamplers.core.grids import Grid, as_array, karras
 from expsamplers.core.schedules import Schedule, check_schedule
-from expsamplers.methods import Method
-from expsamplers.methods.churn import Churn
-from expsamplers.methods.default import INVERSION_METHOD
-from expsamplers.planning.calibration import Calibration, CalibrationSource, as_calibration, warn_if_unused
-from expsamplers.planning.planner import Solver, choose_inverse_plan, choose_plan
-from expsamplers.planning.request import Request, check_guidance
 from expsamplers.runtime.engine import Engine
 from expsamplers.runtime.guidance import Model, guidance_of
 from expsamplers.runtime.loop import Callback, run, time_format
 from expsamplers.runtime.noise import Generators, NoiseSource, Seed, check_seed
 from expsamplers.runtime.thresholding import Threshold
+from expsamplers.solvers.calibration import Calibration, CalibrationSource, as_calibration, warn_if_unused
+from expsamplers.solvers.churn import Churn
+from expsamplers.solvers.default import INVERSION_METHOD
+from expsamplers.solvers.methods import Method
+from expsamplers.solvers.planner import Solver, choose_inverse_plan, choose_plan
+from expsamplers.solvers.request import Request, check_guidance
 
 _PLAIN = frozenset({type(None), bool, int, float, str})
 

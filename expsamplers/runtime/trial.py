@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from expsamplers.core.plan import Plan
-from expsamplers.planning.request import Request
 from expsamplers.runtime.engine import Observer, RowSource
+from expsamplers.solvers.request import Request
 
 
 class Trial(NamedTuple):

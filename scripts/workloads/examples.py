@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 import expsamplers as es
-from expsamplers.planning.derivation import HISTORY
-from expsamplers.planning.request import Request
+from expsamplers.solvers.derivation import HISTORY
+from expsamplers.solvers.request import Request
 from workloads import cifar
 from workloads.canvas import Canvas
 from workloads.networks import NETWORKS, SIZE

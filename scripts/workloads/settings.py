@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 import expsamplers as es
-from expsamplers.evaluation.pipeline_workload import PipelineWorkload
-from expsamplers.evaluation.samplers import Sampler
+from expsamplers.calibration.samplers import Sampler
+from expsamplers.tools.pipeline_workload import PipelineWorkload
 from workloads import canvas, cifar, small
 from workloads.networks import NETWORKS
 

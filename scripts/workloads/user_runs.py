@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import expsamplers as es
-from expsamplers.scheduler.borrowing import run_pipeline
+from expsamplers.hosts.diffusers.borrowing import run_pipeline
 from workloads.settings import Setting
 
 SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from expsamplers.evaluation.results import Measurement
+from expsamplers.tools.results import Measurement
 from workloads.settings import Setting
 
 

@@ -1,0 +1,1 @@
+"""One folder for each library whose runs are served. Only that folder knows its ways."""

@@ -1,1 +1,0 @@
-"""From a request to a plan: names, calibrations and their file, and the one function that chooses."""

@@ -1,1 +1,0 @@
-"""What is known of diffusers' own schedulers: their levels, their outputs and their steps."""

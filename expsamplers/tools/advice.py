@@ -1,0 +1,31 @@
+"""A comparison's one recommendation, and the line to paste."""
+
+from expsamplers.calibration.metrics import is_as_accurate
+from expsamplers.calibration.samplers import Sampler
+from expsamplers.solvers.fits import LEAST_PSNR
+from expsamplers.tools.results import Results
+
+
+def recommendation(results: Results, samplers: list[Sampler], calibration: str, is_pipeline: bool) -> str:
+    """The fewest calls that keep the user's pictures or are as accurate. `calibration` is how the line names that."""
+    baseline, by_name = results.baseline, {each.name: each for each in samplers}
+    close = [each for each in results.forecasts if results.closeness[each.key].psnr >= LEAST_PSNR]
+    accurate = [each for each in results.ours if is_as_accurate(each.errors, baseline.errors)]
+    cheaper = [each for each in close + accurate if each.calls < baseline.calls]
+    if not cheaper:
+        return (
+            f"Keep your own setting. Nothing here stays within {LEAST_PSNR:g} dB of its samples, or is as accurate, "
+            "in fewer calls."
+        )
+    best = min(cheaper, key=lambda each: (each.calls, each.sampler not in {row.sampler for row in close}, each.error))
+    sampler, psnr = by_name[best.sampler], results.closeness[best.key].psnr
+    options = f", calibration={calibration}" if sampler.calibration or sampler.options.get("calibration") else ""
+    options += f", method={method!r}" if (method := sampler.options.get("method")) else ""
+    counts = f"in {best.calls:g} calls for your {baseline.calls:.3g}"
+    if sampler.speedup:
+        line = f"es.forecast(pipe, speedup={sampler.speedup:g}{options})"
+        return f"We recommend a forecast. It keeps your pictures to {psnr:.0f} dB, {counts}:\n{line}"
+    line = f"es.sample(model, noise, schedule=schedule, steps={best.steps}{options})"
+    line = f"es.attach(pipe{options})  # then num_inference_steps={best.steps}" if is_pipeline else line
+    change = f"It is as accurate {counts}. Its samples are {psnr:.0f} dB from yours"
+    return f"We recommend our sampler. {change}:\n{line}"

@@ -1,0 +1,116 @@
+"""Both answers about the user's own setting: the fewest calls that are as accurate, and the fastest close forecast."""
+
+import bisect
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from expsamplers.calibration.calibrator import Calibrator
+from expsamplers.calibration.metrics import Metric, image_errors, is_as_accurate
+from expsamplers.calibration.samplers import forecast_samplers, our_samplers
+from expsamplers.solvers.calibration import Calibration, UnusedCalibrationWarning
+from expsamplers.solvers.fits import KeptPictures, Match
+from expsamplers.tools.judge import Judge
+from expsamplers.tools.results import Measurement
+from expsamplers.tools.workloads import Workload
+
+_SPEEDUPS = (1.5, 2, 2.5, 3, 4, 5, 6)
+_FIRST_ORDER = ("DDIM", "DDPM", "Euler")
+
+
+def reference_steps(workload: Workload, baseline_steps: int) -> int:
+    """Enough for the reference's own error to be a small part of the baseline's."""
+    is_first_order = any(word in workload.rivals[0].name for word in _FIRST_ORDER)
+    return max(40, baseline_steps) if is_first_order else max(80, 3 * baseline_steps)
+
+
+def expected_calls(workloads: Sequence[Workload], baseline_steps: int) -> int:
+    """Roughly: on each, the reference, the baseline with and without its noise, and the search."""
+    return sum(len(each.calls) * (reference_steps(each, baseline_steps) + 4 * baseline_steps) for each in workloads)
+
+
+def match(
+    calibrator: Calibrator,
+    workloads: Sequence[Workload],
+    baseline_steps: int,
+    least_psnr: float,
+    metric: Metric | None,
+    on_call: Callable[[], object],
+) -> Calibration:
+    """Search on the first workload, and confirm on the second. What is confirmed is what the calibration then runs."""
+    search, confirm = (
+        Judge(each, baseline_steps, reference_steps(each, baseline_steps), metric, on_call) for each in workloads
+    )
+    _check_set_up(search)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", UnusedCalibrationWarning)  # a search tries what the calibration does not serve
+        calibration, ours = _fewest_steps(calibrator, search, confirm)
+        kept = _greatest_speedup(calibration, search, confirm, least_psnr) if workloads[0].can_forecast else None
+    baseline = confirm.baseline
+    found = Match(
+        ours.steps,
+        ours.error,
+        baseline.sampler,
+        math.ceil(baseline.calls),
+        baseline.error,
+        ours.seconds,
+        baseline.seconds,
+        calls=math.ceil(
+            ours.calls if is_as_accurate(ours.errors, baseline.errors) else max(ours.calls, baseline.calls)
+        ),
+        distance=confirm.distance(ours.latents),
+        psnr=confirm.psnr(ours.latents),
+        forecast=kept,
+    )
+    return replace(calibration, match=found)
+
+
+def _check_set_up(judge: Judge) -> None:
+    """Any number of calls would match a baseline that solves another equation than we do."""
+    reference = judge.reference(judge.baseline_steps)
+    is_apart = image_errors(judge.baseline.latents, reference).mean() > 0.7 * float(reference.std())
+    if judge.workload.is_baseline_foreign and judge.baseline_steps >= 4 and is_apart:
+        raise ValueError(
+            "your baseline's samples are nothing like those that the schedule and the prediction give; check both. "
+            "A flow that takes t = 0 as noise needs FlowMatching(noise_at_zero=True)"
+        )
+
+
+def _fewest_steps(calibrator: Calibrator, search: Judge, confirm: Judge) -> tuple[Calibration, Measurement]:
+    asked, strength = calibrator.calibration, search.workload.strength
+    most = math.ceil(search.baseline.calls / strength)
+    most_fitted = min(profile.most_calls for profile in asked.profiles) if strength == 1 else 0
+
+    def accepts(steps: int) -> bool:
+        measured = search.measure(our_samplers(calibration=asked)[-1], steps)
+        return is_as_accurate(measured.errors, search.baseline.errors)
+
+    # The answer is seldom above a third of the baseline's calls, and each try costs as many as it has.
+    counts = range(math.ceil(1 / strength), most)
+    third = len(counts) // 3
+    bounds = (0, third) if counts and accepts(counts[third]) else (min(third + 1, len(counts)), len(counts))
+    steps = counts.start + bisect.bisect(counts, False, *bounds, key=accepts)
+    while True:
+        calibration = asked
+        if steps <= most_fitted and steps < most:
+            fits = calibrator.fit(steps).fits
+            calibration = replace(asked, fits=tuple(fit for fit in fits if fit.steps == steps or fit in asked.fits))
+        ours = confirm.measure(our_samplers(calibration=calibration)[-1], steps)
+        if is_as_accurate(ours.errors, confirm.baseline.errors) or steps >= most:
+            return calibration, ours
+        steps = min(most, steps + 1 + steps // 10)
+
+
+def _greatest_speedup(calibration: Calibration, search: Judge, confirm: Judge, least_psnr: float) -> KeptPictures:
+    def tried(judge: Judge, speedup: float) -> KeptPictures:
+        (sampler,) = forecast_samplers(judge.workload.own, [speedup], calibration)
+        measured = judge.measure(sampler, judge.baseline_steps)
+        return KeptPictures(least_psnr, speedup, math.ceil(measured.calls), judge.psnr(measured.latents))
+
+    passed = bisect.bisect(_SPEEDUPS, False, key=lambda speedup: tried(search, speedup).psnr < least_psnr)
+    for speedup in reversed(_SPEEDUPS[:passed]):
+        kept = tried(confirm, speedup)
+        if kept.psnr >= least_psnr and kept.calls < confirm.baseline.calls:
+            return kept
+    return KeptPictures(least_psnr, 1.0, math.ceil(confirm.baseline.calls), least_psnr)
