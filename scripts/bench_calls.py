@@ -12,7 +12,7 @@ from typing import Any
 
 import click
 import numpy as np
-from measures import fine_amplitude
+from measures import fine_amplitude, worst_tenth
 from tabulate import tabulate
 from torch import Tensor
 from workloads import curves
@@ -28,21 +28,18 @@ from expsamplers.tools.pictures import contact_sheet, thumbnail
 from expsamplers.tools.results import Measurement
 
 PICTURES, QUALITY_STEPS = 8, 10
+BUDGETS = (7, 10, 14)
 EXPECTED = {"default": "the default method on the tuned", "profile": "a plan derived", "fitted": "the fitted plan"}
-
-
-def budgets_of(setting: Setting) -> dict[str, tuple[int, ...]]:
-    return {"default": (10, 14, 20) if setting.is_canvas else (7, 10, 14), "profile": (6, 9, 13), "fitted": (5, 10)}
 
 
 def measure(setting: Setting) -> tuple[dict[str, list[Measurement]], list[str]]:
     """Our rows, and those in which a calibration's plan lost its check, so that another ran."""
-    workload, reference, budgets = setting.workload(), setting.reference(), budgets_of(setting)
-    fitted = es.calibrate(setting.pipeline(), budgets["fitted"], setting.calls(36, 1, for_test=False), progress=False)
-    rows: dict[str, list[Measurement]] = {name: [] for name in budgets}
+    workload, reference = setting.workload(), setting.reference()
+    fitted = es.calibrate(setting.pipeline(), BUDGETS, setting.calls(36, 1, for_test=False), progress=False)
+    rows: dict[str, list[Measurement]] = {name: [] for name in EXPECTED}
     declined = []
     for name, calibration in (("default", None), ("profile", profile_of(setting)), ("fitted", fitted)):
-        for steps in budgets[name]:
+        for steps in BUDGETS:
             latents, seconds, calls = workload.run(Sampler(name, {"method": None, "calibration": calibration}), steps)
             rows[name].append(Measurement(name, steps, calls, image_errors(latents, reference), seconds, latents))
             reason = workload.latest_scheduler.plan.reason
@@ -97,6 +94,10 @@ def quality(
     }
 
 
+def over_default(errors: list[float], default: list[float]) -> float:
+    return statistics.geometric_mean(np.divide(errors, default))
+
+
 def figures(setting: Setting, distance: PerceptualDistance, out: Path) -> dict[str, Any]:
     rows, declined = measure(setting)
     against = {
@@ -104,8 +105,14 @@ def figures(setting: Setting, distance: PerceptualDistance, out: Path) -> dict[s
         for curve in ("best", "own")
     }
     errors = {name: {row.steps: row.error for row in each} for name, each in rows.items()}
+    tenth = {name: [worst_tenth(row.errors) for row in each] for name, each in rows.items()}
     return {
         **against,
+        "error": {
+            name: over_default([row.error for row in each], [*errors["default"].values()])
+            for name, each in rows.items()
+        },
+        "worst tenth": {name: over_default(each, tenth["default"]) for name, each in tenth.items()},
         "errors": errors,
         "declined": declined,
         **quality(setting, rows, distance, out / f"{setting}.png"),
@@ -129,7 +136,7 @@ def show(results: dict[str, dict[str, Any]]) -> None:
             for key, names in (
                 ("best", EXPECTED),
                 ("own", EXPECTED),
-                *((key, members[0][key]) for key in ("detail", "DINOv2")),
+                *((key, members[0][key]) for key in ("error", "worst tenth", "detail", "DINOv2")),
             ):
                 columns = [[each[key][name] for each in members] for name in names]
                 values = [[value["mean"] if isinstance(value, dict) else value for value in each] for each in columns]
@@ -139,6 +146,14 @@ def show(results: dict[str, dict[str, Any]]) -> None:
                 )
                 summary.append([group, key, *means])
     print(tabulate(summary, tablefmt="github"))
+    for row in ("profile", "fitted"):
+        ratios = {
+            f"{name} at {steps}": error / each["errors"]["default"][steps]
+            for name, each in results.items()
+            for steps, error in each["errors"][row].items()
+        }
+        losses = {name: round(ratio, 2) for name, ratio in ratios.items() if ratio > 1.05}
+        print(f"Of {len(ratios)} {row} rows, these have over 1.05 times the default's error: {losses}")
 
 
 @click.command(help=__doc__)

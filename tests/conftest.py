@@ -32,7 +32,6 @@ def image_model(tmp_path_factory):
 @pytest.fixture
 def always_keep(monkeypatch):
     """Two runs of a random network need not beat the default; these tests are about the plumbing."""
-    monkeypatch.setattr("expsamplers.calibration.checks.LEAST_FIT_GAIN", 0)
     monkeypatch.setattr("expsamplers.solvers.calibration.LEAST_GAIN", 0)
     yield
     planner._remembered_plan.cache_clear()

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from itertools import starmap
 from numbers import Integral
 
 import numpy as np
 
-from expsamplers.calibration.checks import fit_passes, shared_gain
+from expsamplers.calibration.checks import Check, passes, proven_gain
 from expsamplers.calibration.measuring import PROFILE_CALLS, Measurer
 from expsamplers.calibration.progress import Progress
 from expsamplers.calibration.runner import Arguments, Runner
@@ -63,13 +64,10 @@ class Calibrator:
         progress.announce(remaining + later_calls(self.batch))
         measured = [measurer.profile() for measurer in self._measurers]
 
-        def gain(steps: int, scale: float | None) -> tuple[int, float]:
-            return steps, shared_gain([checks[steps] for _, checks in measured if steps in checks], scale)
+        def gain(steps: int, check: Check) -> tuple[int, float]:
+            return steps, proven_gain(check, [checks[steps] for _, checks in measured if steps in checks])
 
-        profiles = tuple(
-            replace(profile, gains=tuple(gain(steps, profile.guidance) for steps in checks))
-            for profile, checks in measured
-        )
+        profiles = tuple(replace(profile, gains=tuple(starmap(gain, checks.items()))) for profile, checks in measured)
         shapes = tuple(dict.fromkeys(run.shape[1:] for measurer in self._measurers for run in measurer.references))
         scales = tuple(group.scale for group in groups if group.scale is not None)
         shifts = tuple(sorted(set().union(*(measurer.shifts for measurer in self._measurers))))
@@ -91,7 +89,7 @@ class Calibrator:
             fitted = [measurer.fit(profile, steps) for measurer, profile in pairs]
             checks = [check for _, check in fitted]
             fits = (
-                fit if fit_passes(check, checks, steps) else replace(fit, timesteps=(), rows=(), levels=())
+                fit if passes(check, checks) else replace(fit, timesteps=(), rows=(), levels=())
                 for fit, check in fitted
             )
             self.calibration = replace(self.calibration, fits=(*self.calibration.fits, *fits))

@@ -1,4 +1,4 @@
-"""Whether a plan beats the default, as far as a few images can tell."""
+"""Whether a plan beats the default, as far as a few images can tell. `attach`'s plans and forecasts share this."""
 
 import math
 from collections.abc import Sequence
@@ -8,9 +8,8 @@ import numpy as np
 
 from expsamplers.calibration.reference import typical
 from expsamplers.core.schedules import Array
+from expsamplers.solvers import calibration
 
-LEAST_FIT_GAIN = 1.02  # a fit is less general than the default, so it must win by more than rounding
-_DOUBTFUL_STEPS = (5, 8)  # between these, the doubt about a fit grows from none to its standard error
 _HALVING_FACTOR = 2.0  # an image counts for half at a guidance scale that is this many times its own
 
 
@@ -30,21 +29,17 @@ class Check(NamedTuple):
         return 0.5 ** abs(math.log((self.guidance or 1) / (guidance or 1), _HALVING_FACTOR))
 
 
-def shared_gain(checks: Sequence[Check], guidance: float | None) -> float:
-    """The gain at one scale. Its neighbours' plans are made in the same way, and so count as evidence too."""
-    weights = [len(check.ours) * check.weight_at(guidance) for check in checks]
-    return math.exp(np.average([math.log(check.gain) for check in checks], weights=weights))
+def proven_gain(check: Check, checks: Sequence[Check]) -> float:
+    """The gain that luck does not explain: the mean of the images' log gains, less its standard error.
 
-
-def fit_passes(check: Check, checks: Sequence[Check], steps: int) -> bool:
-    """Whether the fit won on its own images, and by more than luck on those of all the scales.
-
-    It is the many weights of a longer fit that can pass on a few images and lose on others; see bench_checks.py.
+    `checks` holds `check`, and any at other guidance scales. Their plans are made in the same way, and so count as
+    evidence too. But no plan is credited with more than it gained on its own images.
     """
     gains = np.concatenate([np.log(each.default / each.ours) for each in checks])
     weights = np.concatenate([np.full(len(each.ours), each.weight_at(check.guidance)) for each in checks])
     standard_error = gains.std(ddof=1) * np.linalg.norm(weights) / weights.sum()
-    safe_gain = math.exp(
-        np.average(gains, weights=weights) - np.interp(steps, _DOUBTFUL_STEPS, (0, 1)) * standard_error
-    )
-    return min(check.gain, safe_gain) >= LEAST_FIT_GAIN
+    return min(check.gain, math.exp(np.average(gains, weights=weights) - standard_error))
+
+
+def passes(check: Check, checks: Sequence[Check]) -> bool:
+    return proven_gain(check, checks) > calibration.LEAST_GAIN

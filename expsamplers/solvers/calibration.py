@@ -20,7 +20,7 @@ from expsamplers.solvers.fits import Coverage, Fit, Match, ScheduleRecord
 from expsamplers.solvers.profile import Profile
 from expsamplers.solvers.request import Request
 
-LEAST_GAIN = 1.0  # the check of a derived plan tends to understate its gain, so any win counts
+LEAST_GAIN = 1.0  # a check takes luck off the gain, so any win that is left counts
 _SCALE_TOLERANCE = 1.1
 # How far the values per sample may differ. scripts/bench_requests.py shows that a larger canvas does no harm, but
 # that a flow whose shift grows with its resolution has another profile there.

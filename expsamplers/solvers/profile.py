@@ -59,7 +59,8 @@ class Profile:
         paths: Shape (angles, 2, rank): vectors with the mean inner products of the states and of the x0 predictions.
         responses: By rising angle.
         guidance: The scale of the runs, if known.
-        gains: At some numbers of calls, the default sampler's error over that of a derived plan, on runs kept out.
+        gains: At some numbers of calls, the default sampler's error over that of a derived plan, on runs kept out,
+            less its standard error.
     """
 
     angles: Array

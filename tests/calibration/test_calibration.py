@@ -335,20 +335,26 @@ def test_match_steps_finds_a_count_that_holds_on_other_seeds_or_says_that_none_d
         assert es.Calibration.from_dict(calibration.to_dict()).match == calibration.match
 
 
-@pytest.mark.parametrize(("steps", "is_kept"), [(5, True), (10, False)])
-def test_a_long_fit_needs_more_than_one_lucky_image(steps, is_kept):
+def test_a_plan_needs_more_than_one_lucky_image():
     lucky = checks.Check(7.5, np.array([0.9, *[0.1] * 9]), np.full(10, 0.11))
-    assert checks.fit_passes(lucky, [lucky], steps) == is_kept
+    assert (lucky.gain > 1.2, checks.passes(lucky, [lucky])) == (True, False)
+
+
+def test_a_profile_is_checked_on_runs_that_it_was_not_made_from(monkeypatch):
+    sizes, make = [], measuring.make_profile
+    monkeypatch.setattr(measuring, "make_profile", lambda *args: sizes.append(len(args[-1])) or make(*args))
+    es.calibrate(mixture(SCHEDULE), (), images=3, schedule=SCHEDULE, like=noise(1, 3, 4, 4), progress=False)
+    assert sizes == [2, 2, 2, 3]
 
 
 def test_neighbouring_scales_share_their_evidence():
     ours = np.full(10, 0.11)
     lucky, lost = checks.Check(7.5, np.array([0.9, *[0.1] * 9]), ours), checks.Check(7.5, 0.95 * ours, ours)
     neighbour = checks.Check(5.0, 1.5 * ours, ours)
-    assert checks.fit_passes(lucky, [neighbour, lucky], 10)
-    assert not checks.fit_passes(lost, [neighbour, lost], 10)
-    near, far = (checks.shared_gain([neighbour._replace(guidance=scale), lost], 7.5) for scale in (5.0, 1.0))
-    assert 0.95 < far < 1.05 < near < 1.5
+    assert checks.passes(lucky, [neighbour, lucky])
+    assert not checks.passes(lost, [neighbour, lost])
+    near, far = (checks.proven_gain(lucky, [neighbour._replace(guidance=scale), lucky]) for scale in (5.0, 1.0))
+    assert far < 1.05 < near
 
 
 def test_a_fit_from_few_batches_is_not_spoilt_by_its_own_check(always_keep):
