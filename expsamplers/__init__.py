@@ -23,6 +23,7 @@ lazy from expsamplers.hosts.kdiffusion.forecast import k_forecast
 lazy from expsamplers.hosts.kdiffusion.host import KSampler
 lazy from expsamplers.hosts.kdiffusion.sampler import k_sampler
 lazy from expsamplers.hosts.kdiffusion.sigmas import k_sigmas
+lazy from expsamplers.hosts.loops import Forecaster
 lazy from expsamplers.runtime.cuda_graph import capture
 lazy from expsamplers.runtime.guidance import CFGPlusPlus, Guidance, ProjectedGuidance
 lazy from expsamplers.runtime.loop import Step
@@ -31,13 +32,15 @@ lazy from expsamplers.runtime.thresholding import DynamicThreshold, StaticClamp
 lazy from expsamplers.solvers.calibration import Calibration, UnusedCalibrationWarning
 lazy from expsamplers.solvers.churn import Churn
 lazy from expsamplers.solvers.fits import Fit, KeptPictures, Match
+lazy from expsamplers.solvers.fitted_forecast import FittedForecast
 lazy from expsamplers.solvers.methods import METHODS, Method, Multistep, RungeKutta
 lazy from expsamplers.solvers.names import register_method
 lazy from expsamplers.tools.api import calibrate, compare
+lazy from expsamplers.tools.forecast_api import calibrate_forecast
 lazy from expsamplers.tools.report import Comparison
 lazy from expsamplers.tools.results import Measurement
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # diffusers looks for SchedulerMixin beside a saved scheduler's class.
 __all__ = [
@@ -59,8 +62,10 @@ __all__ = [
     "ExpScheduler",
     "ExpUniPCScheduler",
     "Fit",
+    "FittedForecast",
     "FlowMatching",
     "Forecast",
+    "Forecaster",
     "Guidance",
     "KSampler",
     "KeptPictures",
@@ -81,6 +86,7 @@ __all__ = [
     "UnusedCalibrationWarning",
     "attach",
     "calibrate",
+    "calibrate_forecast",
     "capture",
     "compare",
     "forecast",

@@ -28,18 +28,18 @@ from expsamplers.tools.pictures import contact_sheet, thumbnail
 from expsamplers.tools.results import Measurement
 
 PICTURES, QUALITY_STEPS = 8, 10
-BUDGETS = (7, 10, 14)
 EXPECTED = {"default": "the default method on the tuned", "profile": "a plan derived", "fitted": "the fitted plan"}
 
 
 def measure(setting: Setting) -> tuple[dict[str, list[Measurement]], list[str]]:
     """Our rows, and those in which a calibration's plan lost its check, so that another ran."""
     workload, reference = setting.workload(), setting.reference()
-    fitted = es.calibrate(setting.pipeline(), BUDGETS, setting.calls(36, 1, for_test=False), progress=False)
+    budgets = (10, 14) if setting.is_canvas else (7, 10, 14)  # a text pipeline keeps stock for fewer steps
+    fitted = es.calibrate(setting.pipeline(), budgets, setting.calls(36, 1, for_test=False), progress=False)
     rows: dict[str, list[Measurement]] = {name: [] for name in EXPECTED}
     declined = []
     for name, calibration in (("default", None), ("profile", profile_of(setting)), ("fitted", fitted)):
-        for steps in BUDGETS:
+        for steps in budgets:
             latents, seconds, calls = workload.run(Sampler(name, {"method": None, "calibration": calibration}), steps)
             rows[name].append(Measurement(name, steps, calls, image_errors(latents, reference), seconds, latents))
             reason = workload.latest_scheduler.plan.reason

@@ -1,171 +1,187 @@
-"""The distance from the user's own pictures against compute, on seeds and classes that nothing was tuned on.
+"""The distance from the user's own pictures against compute, on seeds and classes that nothing was tuned or fitted on.
 
-The rivals are fewer steps of the same scheduler and, on the trained transformer, diffusers' caches at their best
-settings in hindsight. A cache's compute is the share of the transformer's linear layers that it runs.
-It takes about ten minutes on one core.
+Our rows are the default forecast, and one from `calibrate_forecast` at its usual cost. The rivals are fewer steps of
+the same scheduler, and the caches of `workloads/peers.py` at their best settings in hindsight. On one core, ours take
+about twenty minutes, and the rivals half an hour.
 """
 
-import itertools
+import functools
 import json
 import math
 import statistics
-import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
-from measures import mean_error
+import numpy as np
+import torch
+from measures import worst_tenth
+from scipy.stats import spearmanr
 from tabulate import tabulate
 from torch import Tensor
+from workloads import peers
 from workloads.canvas import as_pictures
 from workloads.networks import as_images, to_pixels
-from workloads.settings import FIRST_TEST_SEED, Setting, profile_of
+from workloads.settings import FIRST_TEST_SEED, Setting
 from workloads.user_runs import UserRun, results
 
 import expsamplers as es
-from expsamplers.calibration.metrics import calls_saved, psnr
-from expsamplers.hosts.diffusers import caches
-from expsamplers.tools.perception import PerceptualDistance
+from expsamplers.calibration.metrics import calls_saved, image_errors
+from expsamplers.calibration.promises import decibels
 from expsamplers.tools.pictures import contact_sheet, thumbnail
 
-SPEEDUPS = (2, 3, 5)
+SPEEDUPS, PICTURES, PROMPTS = (2, 3, 5), 24, 14
 FLUX, SDXL = Setting("transformer", "flux", 3.5, 8), Setting("shapes", "sdxl", 5, 8)
 RUNS = {
     "flux-50": UserRun(FLUX, "flow Euler", 50),
     "flux-28": UserRun(FLUX, "flow Euler", 28),
+    "rough": UserRun(FLUX._replace(network="rough"), "flow Euler", 50),
     "wan": UserRun(Setting("shapes", "wan", 5, 4), "UniPC", 50),
+    "heavy-tail": UserRun(Setting("latents", "wan", 5, 4), "UniPC", 30),
     "sdxl-euler": UserRun(SDXL, "Euler", 50),
     "sdxl-dpm": UserRun(SDXL, "DPM++ 2M Karras", 30),
-    "sdxl-pndm": UserRun(SDXL, "PNDM", 50),
     "sdxl-ancestral": UserRun(SDXL, "Euler a", 30),
     "edit": UserRun(Setting("shapes", "epsilon", 4), "Euler", 50, 0.6),
     "cifar": UserRun(Setting("cifar", "epsilon", 1), "DDIM", 50),
-    "cifar-clipping": UserRun(Setting("cifar", "epsilon", 1), "clipping DDIM", 50),
 }
+RACED = ("flux-50", "flux-28", "rough", "sdxl-euler", "sdxl-dpm", "cifar")  # no peer serves the others
+
+type Point = dict[str, Any]
 
 
-def cache_settings(steps: int, ratios: list[float]) -> Iterator[tuple[str, dict[str, Any]]]:
-    for threshold in (0.03, 0.06, 0.1, 0.15, 0.25, 0.4):
-        yield "FirstBlockCache", {"threshold": threshold}
-    for threshold, skips, kept in itertools.product((0.06, 0.5), (2, 4, 7), (0.1, 0.2)):
-        options = {"threshold": threshold, "max_skip_steps": skips, "retention_ratio": kept}
-        yield "MagCache", options | {"mag_ratios": ratios, "num_inference_steps": steps}
-    for interval, first, order in itertools.product((2, 3, 5, 8), (3, 7), (1, 2)):
-        options = {"cache_interval": interval, "disable_cache_before_step": first, "max_order": order}
-        yield "TaylorSeerCache", options | {"use_lite_mode": True, "taylor_factors_dtype": None}
+class Test:
+    """One run's test pictures."""
+
+    def __init__(self, run: UserRun) -> None:
+        self.run, self.pipe, self.steps = run, run.pipeline(), int(run.steps * run.strength)
+        (call,) = run.calls(1, PICTURES, for_test=True)
+        self.sample = functools.partial(results, self.pipe, call, FIRST_TEST_SEED)
+        with peers.counting_work(peers.trained_part(self.pipe)) as work:
+            self.own = self.sample()
+        self.work = sum(work)
+
+    def point(self, sampler: str, calls: float, latents: Tensor, **more: Any) -> Point:
+        """Decibels are of what the pipeline returns, as a promise's are: a canvas's latents, or pixels."""
+        if self.run.setting.is_canvas:
+            psnrs = decibels(image_errors(latents, self.own), 4 * float(self.own.std()))
+        else:
+            pixels = (torch.tensor(np.array(as_images(to_pixels(each)))).float() for each in (latents, self.own))
+            psnrs = decibels(image_errors(*pixels), 255)
+        errors = image_errors(latents, self.own)
+        return {"sampler": sampler, "calls": calls, "errors": errors.tolist(), "psnrs": psnrs.tolist(), **more}
 
 
-def measure(run: UserRun, distance: PerceptualDistance, sheet: Path) -> list[dict[str, Any]]:
-    pipe, is_cifar = run.pipeline(), run.setting.network == "cifar"
-    call = run.call(pipe, 16 if is_cifar or run.setting.is_canvas else 24, for_test=True)
-    points, shown = [], {}
-
-    def sample(steps: int = run.steps) -> Tensor:
-        return results(pipe, call, steps, FIRST_TEST_SEED)
-
-    def pixels(latents: Tensor) -> Tensor:
-        return to_pixels(as_pictures(latents)).clamp(-1, 1)
-
-    def record(
-        name: str, make: Callable[[], Tensor], calls: Callable[[], float], plan: Callable[[], str] = str
-    ) -> None:
-        start, latents = time.perf_counter(), make()
-        point = {
-            "sampler": name,
-            "seconds": (time.perf_counter() - start) / len(latents),
-            "calls": calls(),
-            "plan": plan(),
-        }
-        own = shown.setdefault("own", latents)
-        points.append(point | {"rms": mean_error(latents, own), "psnr": psnr(pixels(latents), pixels(own), 2.0)})
-        shown[len(points) - 1] = latents
-
-    whole = int(run.steps * run.strength)
-    record("own", sample, lambda: whole)
-    speedups = SPEEDUPS[-1:] if is_cifar else SPEEDUPS
-    for (name, calibration), speedup in itertools.product(
-        (("forecast", None), ("calibrated", profile_of(run.setting))), speedups
-    ):
-        with es.forecast(pipe, speedup, calibration) as handle:
-            record(name, sample, lambda: handle.model_calls, lambda: handle.reason)
-    for speedup in (*speedups, *([] if is_cifar else [1.4, 1.1])):
-        steps = math.ceil(run.steps / speedup)
-        record("fewer steps", lambda steps=steps: sample(steps), lambda steps=steps: int(steps * run.strength))
-    if networks := caches.cacheable_networks(pipe):
-        with caches.counting_work(networks) as full:
-            sample()
-        for name, options in cache_settings(run.steps, caches.magnitude_ratios(pipe, run.steps, sample)):
-            configs = dict.fromkeys(networks, caches.cache_config(name, options))
-            with caches.with_caches(pipe, configs), caches.counting_work(networks) as work:
-                record(name, sample, lambda: whole * sum(work) / sum(full), lambda options=options: str(options)[:90])
-
-    rows = {
-        f"{points[n]['sampler']}, {points[n]['calls']:.3g} calls": n
-        for n in nearest_to(points, whole / speedups[len(speedups) // 2])
-    }
-    pictures = {name: as_images(pixels(shown[index][:8])) for name, index in rows.items()}
-    features = distance.features(next(iter(pictures.values())))
-    for name, index in rows.items():
-        points[index]["DINOv2"] = float(distance(pictures[name], features).mean())
-    contact_sheet([thumbnail(each) for row in pictures.values() for each in row], list(rows)).save(sheet)
+def ours(test: Test, sheet: Path) -> list[Point]:
+    calls = test.run.calls(PROMPTS, 1 if test.run.setting.is_canvas else 2, for_test=False)
+    calibration = es.calibrate_forecast(test.pipe, calls, SPEEDUPS, progress=False)
+    points, shown = [], {"own": test.own, "a third of the steps": test.sample(math.ceil(test.run.steps / 3))}
+    for name, source in (("default", None), ("fitted", calibration)):
+        for fit in calibration.forecasts:
+            with es.forecast(test.pipe, fit.speedup, source) as handle:
+                latents = test.sample()
+            expected = "the fitted forecast" if source and fit.rows else "the default forecast"
+            if not handle.reason.startswith(expected) or handle.plan.unused_calibration:
+                raise RuntimeError(f"{test.run} ran {handle.reason}")
+            promise = {"promise": fit.promised_psnr, "is_kept": bool(fit.rows)} if source else {}
+            points.append(test.point(name, handle.model_calls, latents, miss=handle.miss, **promise))
+            shown |= {f"{name} forecast, speedup=3": latents} if fit.speedup == 3 else {}
+    pictures = (each for latents in shown.values() for each in as_images(to_pixels(as_pictures(latents[:8]))))
+    contact_sheet([thumbnail(each) for each in pictures], list(shown)).save(sheet)
     return points
 
 
-def nearest_to(points: list[dict[str, Any]], calls: float) -> list[int]:
-    """The user's run, and each sampler's best point that costs at most a fifth more than `calls`."""
-    best = {"own": 0}
-    for index, point in enumerate(points):
-        rival = points[best.get(point["sampler"], index)]
-        if point["calls"] <= 1.2 * calls and point["rms"] <= rival["rms"]:
-            best[point["sampler"]] = index
-    return list(best.values())
+def rivals(test: Test, has_peers: bool, spectrum: Path | None) -> list[Point]:
+    points = []
+    for speedup in (*SPEEDUPS, 1.4, 1.1):
+        steps = math.ceil(test.run.steps / speedup)
+        points.append(test.point("fewer steps", int(steps * test.run.strength), test.sample(steps)))
+    for peer in peers.peers_of(test.pipe, test.steps, test.sample, spectrum) if has_peers else ():
+        with peer.switched_on(), peers.counting_work(peers.trained_part(test.pipe)) as work:
+            latents = test.sample()
+        options = {name: value for name, value in peer.options.items() if name != "mag_ratios"}
+        points.append(test.point(peer.name, test.steps * sum(work) / test.work, latents, options=options))
+    return points
 
 
-def frontier(points: list[dict[str, Any]], whole: float) -> dict[float, float]:
-    """The least distance at each cost. The user's own run ends it, a hundred times nearer than any other."""
+def compute_over_ours(rows: list[Point], theirs: list[Point], steps: int) -> float:
+    """At equal mean distance, on their least distance at each cost. The user's own run ends that, 100 times nearer."""
     curve, least = {}, math.inf
-    for point in sorted(points, key=lambda each: each["calls"]):
-        if 0 < point["rms"] < least and point["calls"] < whole:
-            curve[point["calls"]] = least = point["rms"]
-    return curve | {whole: least / 100}
+    for point in sorted(theirs, key=lambda each: each["calls"]):
+        if 0 < np.mean(point["errors"]) < least and point["calls"] < steps:
+            curve[point["calls"]] = least = float(np.mean(point["errors"]))
+    curve[steps] = least / 100
+    return statistics.geometric_mean(calls_saved(np.mean(row["errors"]), row["calls"], curve).ratio for row in rows)
 
 
-def summary(points: list[dict[str, Any]]) -> dict[str, str]:
-    """A rival's compute over ours at equal distance, as a geometric mean over the speed-ups."""
-    cells = {}
-    rivals = {"fewer steps": ("fewer steps",), "best cache": ("FirstBlockCache", "MagCache", "TaylorSeerCache")}
-    for ours in ("forecast", "calibrated"):
-        rows = [each for each in points if each["sampler"] == ours]
-        cells[f"{ours}: dB"] = " / ".join(f"{each['psnr']:.1f}" for each in rows)
-        for rival, names in rivals.items():
-            if theirs := [each for each in points if each["sampler"] in names]:
-                ratios = [
-                    calls_saved(each["rms"], each["calls"], frontier(theirs, points[0]["calls"])).ratio for each in rows
-                ]
-                cells[f"{ours}: {rival}"] = f"{statistics.geometric_mean(ratios):.2f} (least {min(ratios):.2f})"
-    cells["fewer steps: dB"] = " / ".join(
-        [f"{each['psnr']:.1f}" for each in points if each["sampler"] == "fewer steps"][:3]
-    )
-    return cells | {"derived": str(sum(each["plan"].startswith("a forecast derived") for each in points))}
+def show(points: dict[str, list[Point]]) -> None:
+    def rows(name: str, sampler: str) -> list[Point]:
+        return [each for each in points[name] if each["sampler"] == sampler][: len(SPEEDUPS)]
+
+    def psnrs(rows: list[Point]) -> str:
+        """Of the mean distance, and in brackets of the worst tenth's."""
+        distances = [10 ** (-np.array(row["psnrs"]) / 20) for row in rows]
+        return " / ".join(f"{-20 * np.log10(d.mean()):.0f} ({-20 * np.log10(worst_tenth(d)):.0f})" for d in distances)
+
+    def ratios(name: str, measure: Callable[[np.ndarray], float]) -> list[float]:
+        pairs = zip(rows(name, "fitted"), rows(name, "default"), strict=True)
+        return [measure(np.array(fitted["errors"])) / measure(np.array(plain["errors"])) for fitted, plain in pairs]
+
+    def table(rows: list[dict[str, Any]]) -> None:
+        columns = {key: [row[key] for row in rows if key in row] for row in rows for key in row}
+        means = {key: statistics.geometric_mean(each) for key, each in columns.items() if type(each[0]) is float}
+        print(tabulate([*rows, {"Run": "Geometric mean"} | means], "keys", "github", ".2f"), end="\n\n")
+
+    samplers = ("fewer steps", "default", "fitted")
+    table([{"Run": name} | {each: psnrs(rows(name, each)) for each in samplers} for name in points])
+    checks, races = [], []
+    for name, all_points in points.items():
+        fitted, steps = rows(name, "fitted"), int(RUNS[name].steps * RUNS[name].strength)
+        broken = sum(psnr < row["promise"] for row in fitted for psnr in row["psnrs"])
+        checks.append({
+            "Run": name,
+            "Fitted ÷ default": statistics.geometric_mean(ratios(name, np.mean)),
+            "Worst tenth": statistics.geometric_mean(ratios(name, worst_tenth)),
+            "At each speed-up": " / ".join(f"{each:.2f}" for each in ratios(name, np.mean)),
+            "Promised dB": " / ".join(f"{row['promise']:.0f}" for row in fitted),
+            "Below it": broken,
+            **{
+                f"Miss, {each}": f"{np.mean([spearmanr(r['miss'], r['errors'])[0] for r in rows(name, each)]):.2f}"
+                for each in samplers[1:]
+            },
+        })  # fmt: skip
+        others = {each["sampler"] for each in all_points} - {"default", "fitted"}
+        groups = {each: {each} for each in sorted(others)} | {"best peer": others - {"fewer steps"}}
+        races.append({"Run": name} | {
+            f"{group} ÷ {each}": compute_over_ours(
+                rows(name, each), [point for point in all_points if point["sampler"] in members], steps
+            )
+            for group, members in groups.items() if members
+            for each in (samplers[1:] if group in ("fewer steps", "best peer") else samplers[1:2])
+        })  # fmt: skip
+    table(checks)
+    print(f"{sum(each['Below it'] for each in checks)} of {len(checks) * len(SPEEDUPS) * PICTURES} were below.\n")
+    table(races)
 
 
 @click.command(help=__doc__)
 @click.argument("names", nargs=-1, type=click.Choice(list(RUNS)))
 @click.option("--out", default="results", type=click.Path(path_type=Path), show_default=True)
-@click.option("--resume", is_flag=True, help="Keep the runs whose results are in the folder already.")
-def main(names: tuple[str, ...], out: Path, resume: bool) -> None:
-    warnings.simplefilter("ignore", es.UnusedCalibrationWarning)  # the last column counts the plans that were derived
+@click.option("--spectrum", type=click.Path(exists=True, path_type=Path), help="A checkout of hanjq17/Spectrum.")
+@click.option("--resume", is_flag=True, help="Keep the results that are in the folder already.")
+def main(names: tuple[str, ...], out: Path, spectrum: Path | None, resume: bool) -> None:
+    warnings.filterwarnings("ignore", module="diffusers")
     out.mkdir(parents=True, exist_ok=True)
-    distance, table, details = PerceptualDistance(), [], []
+    points = {}
     for name in names or RUNS:
-        if not ((path := out / f"forecast-{name}.json").exists() and resume):
-            path.write_text(json.dumps(measure(RUNS[name], distance, path.with_suffix(".png")), indent=1))
-        points = json.loads(path.read_bytes())
-        table.append({"Run": str(RUNS[name]), **summary(points)})
-        details += [{"run": name, **each} for each in points if "DINOv2" in each]
-    print(tabulate(table, "keys", "github"), tabulate(details, "keys", "github", ".3g"), sep="\n\n")
+        test, paths = functools.cache(Test), [out / f"{part}-{name}.json" for part in ("rivals", "forecast")]
+        if not (resume and paths[0].exists()):
+            paths[0].write_text(json.dumps(rivals(test(RUNS[name]), name in RACED, spectrum)))
+        if not (resume and paths[1].exists()):
+            paths[1].write_text(json.dumps(ours(test(RUNS[name]), paths[1].with_suffix(".png"))))
+        points[name] = [point for path in paths for point in json.loads(path.read_bytes())]
+    show(points)
 
 
 if __name__ == "__main__":

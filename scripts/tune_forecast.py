@@ -1,83 +1,121 @@
-"""Choose the `Habits` of a forecast.
+"""Choose the `Habits` of the default forecast, and then the `Shrinkage` of a fit.
 
 Each candidate runs through the pipelines, on seeds and classes that no benchmark uses. The score is the geometric mean
-of the distances from the user's own pictures. Each constant in turn takes its best value, given those before.
-It takes about five minutes on one core.
+of the typical distances from the user's own pictures. Each constant in turn takes its best value, given the others,
+unless that gains less than 2%. It takes about a quarter of an hour on one core.
 """
 
 import functools
 import statistics
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from unittest import mock
 
+import click
 from torch import Tensor
 from workloads.settings import Setting
-from workloads.user_runs import UserRun, forecasts, results
+from workloads.user_runs import UserRun, results
 
 import expsamplers as es
+from expsamplers.calibration import replay
 from expsamplers.calibration.metrics import image_errors
-from expsamplers.forecasting.planner import HABITS, Habits, choose_forecast
-from expsamplers.hosts.diffusers import session
+from expsamplers.calibration.reference import typical
+from expsamplers.forecasting import habits, planner
 
-SEED, SPEEDUPS = 5000, (2, 3, 5)
-UNGUIDED = [
-    UserRun(Setting("cifar", "epsilon", 1), "DDIM", 50),
-    UserRun(Setting("latents", "epsilon", 1), "Euler", 50),
+SEED, SPEEDUPS, LEAST_GAIN = 5000, (2, 3, 5), 1.02
+FLOWS = [
     UserRun(Setting("photos", "flow", 1), "flow Euler", 28),
-]
-SMALL = [
-    UserRun(Setting("photos", "epsilon", 4), "Euler", 50),
-    UserRun(Setting("latents", "epsilon", 7.5), "DPM++ 2M Karras", 30),
-    UserRun(Setting("photos", "flow", 4), "flow Euler", 28),
-]
-LARGE = [
     UserRun(Setting("latents", "flux", 3.5, 8), "flow Euler", 50),
     UserRun(Setting("photos", "flux", 3.5, 4), "flow Euler", 28),
-    UserRun(Setting("photos", "wan", 5, 8), "UniPC", 30),
+    UserRun(Setting("rough", "flux", 3.5, 8), "flow Euler", 28),
+]
+GUIDED_FLOWS = [
+    UserRun(Setting("photos", "wan", 5, 4), "UniPC", 30),
+    UserRun(Setting("latents", "wan", 4, 8), "UniPC", 50),
+    UserRun(Setting("photos", "flow", 5), "flow Euler", 20),
+    UserRun(Setting("latents", "flow", 4), "flow DPM++ 2M", 30),
+]
+SMALL = [
+    UserRun(Setting("latents", "epsilon", 1), "Euler", 50),
+    UserRun(Setting("photos", "epsilon", 1), "DPM++ 2M", 20),
+    UserRun(Setting("photos", "epsilon", 5), "DDIM", 30),
+    UserRun(Setting("photos", "epsilon", 5), "DEIS-3", 20),
+    UserRun(Setting("latents", "epsilon", 7.5), "DPM++ 2M Karras", 30),
+]
+LARGE = [
     UserRun(Setting("latents", "sdxl", 5, 8), "DPM++ 2M Karras", 30),
     UserRun(Setting("photos", "sdxl", 7.5, 4), "PNDM", 50),
-    UserRun(Setting("latents", "sdxl", 5, 8), "Euler", 50),
+    UserRun(Setting("latents", "sdxl", 5, 8), "Euler", 30),
 ]
-NOISY = [UserRun(Setting("photos", "sdxl", 5, 4), "Euler a", 30)]
-CALIBRATED = [*UNGUIDED[1:], *SMALL, *LARGE]
-TRIALS = {
-    "tilt": ((0.0, 0.5, 1.0, 1.5), LARGE[3:] + NOISY),
-    "curvature": ((0.0, 0.3, 1.0), UNGUIDED + LARGE[:2]),
-    "hedge": ((0.0, 0.6, 1.0), CALIBRATED),
+CLIPPING = [
+    UserRun(Setting("photos", "epsilon", 2), "clipping DDIM", 30),
+    UserRun(Setting("photos", "epsilon", 5), "clipping DDIM", 50),
+    UserRun(Setting("photos", "linear", 3), "clipping DDIM", 30),
+]
+
+type Trials = Mapping[str, tuple[Sequence[float], list[UserRun]]]
+
+HABITS: Trials = {
+    "excess_variance": ((1.0, 4.0, 16.0), CLIPPING),
+    "guided_flow_tilt": ((-0.5, 0.0, 0.5), GUIDED_FLOWS),
+    "flow_tilt": ((-1.0, -0.5, 0.0), FLOWS),
+    "small_tilt": ((-0.5, 0.0, 0.5), SMALL),
+    "large_tilt": ((0.5, 1.0, 1.5), LARGE),
+    "correction": ((1.0, 1.5, 3.0), SMALL + LARGE),
+    "curvature": ((0.0, 0.3, 1.0), FLOWS + SMALL[:2]),
 }
+FITTED = [*FLOWS[2:], GUIDED_FLOWS[0], SMALL[0], SMALL[4], LARGE[2]]
+SHRINKAGE: Trials = {"ridge": ((0.03, 0.3, 1.0), FITTED), "share": ((0.7, 1.0), FITTED)}
 
 
 @functools.cache
 def prepared(run: UserRun) -> tuple[Any, dict[str, Any], Tensor]:
-    pipe, setting = run.pipeline(), run.setting
-    call = run.call(pipe, 6 if setting.is_canvas or setting.network == "cifar" else 16, for_test=False)
-    return pipe, call, results(pipe, call, run.steps, SEED)
+    pipe, (call,) = run.pipeline(), run.calls(1, 12 if run.setting.is_canvas else 30, for_test=False)
+    return pipe, call, results(pipe, call, SEED)
+
+
+def distance(run: UserRun, calibration: es.Calibration | None = None) -> float:
+    (pipe, call, own), distances = prepared(run), []
+    for speedup in SPEEDUPS:
+        planner.choose_forecast.cache_clear()
+        with es.forecast(pipe, speedup, calibration):
+            distances.append(typical([image_errors(results(pipe, call, SEED), own)]))
+    return statistics.geometric_mean(distances)
 
 
 @functools.cache
-def calibration_of(run: UserRun) -> es.Calibration:
-    return es.calibrate(run.pipeline(), (), run.setting.calls(7, 1, for_test=False), seed=100, progress=False)
+def default_distance(run: UserRun, constants: habits.Habits) -> float:
+    with mock.patch.object(habits, "HABITS", constants):
+        return distance(run)
 
 
 @functools.cache
-def distance(run: UserRun, habits: Habits, is_calibrated: bool = False) -> float:
-    """Between the mean over the images, which one that branches off would decide, and their geometric mean."""
-    pipe, call, own = prepared(run)
-    with mock.patch.object(session, "choose_forecast", functools.partial(choose_forecast, habits=habits)):
-        made = forecasts(pipe, call, run.steps, SEED, SPEEDUPS, calibration_of(run) if is_calibrated else None)
-        return statistics.geometric_mean((image_errors(latents, own) ** 0.5).mean() ** 2 for latents, _ in made)
+def fitted_distance(run: UserRun, shrinkage: replay.Shrinkage) -> float:
+    with mock.patch.object(replay, "SHRINKAGE", shrinkage):
+        return distance(run, es.calibrate_forecast(run.pipeline(), run.calls(14, 1, False), SPEEDUPS, progress=False))
 
 
-def main() -> None:
-    habits = HABITS
-    for name, (values, runs) in TRIALS.items():
-        scores = {}
-        for value in values:
-            distances = [distance(run, habits._replace(**{name: value}), runs is CALIBRATED) for run in runs]
+def tuned(constants: Any, trials: Trials, measure: Callable[[UserRun, Any], float]) -> Any:
+    for name, (values, runs) in trials.items():
+        scores, present = {}, getattr(constants, name)
+        for value in sorted({*values, present}):
+            distances = [measure(run, constants._replace(**{name: value})) for run in runs]
             scores[value] = statistics.geometric_mean(distances)
             print(f"{name} = {value}: {scores[value]:.4f}, from", *(f"{each:.4f}" for each in distances), flush=True)
-        habits = habits._replace(**{name: min(scores, key=scores.__getitem__)})
-    print(habits)
+        if LEAST_GAIN * min(scores.values()) < scores[present]:
+            constants = constants._replace(**{name: min(scores, key=scores.__getitem__)})
+    return constants
+
+
+@click.command(help=__doc__)
+@click.argument("what", type=click.Choice(["habits", "shrinkage"]))
+def main(what: str) -> None:
+    warnings.filterwarnings("ignore", module="diffusers|torchsde")
+    if what == "habits":
+        print(tuned(habits.HABITS, HABITS, default_distance))
+    else:
+        print(tuned(replay.SHRINKAGE, SHRINKAGE, fitted_distance))
 
 
 if __name__ == "__main__":

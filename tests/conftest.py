@@ -4,7 +4,6 @@ import pytest
 import torch
 from hypothesis import settings
 
-from expsamplers.forecasting import planner as forecasts
 from expsamplers.solvers import planner
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -35,4 +34,3 @@ def always_keep(monkeypatch):
     monkeypatch.setattr("expsamplers.solvers.calibration.LEAST_GAIN", 0)
     yield
     planner._remembered_plan.cache_clear()
-    forecasts.choose_forecast.cache_clear()

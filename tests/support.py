@@ -117,3 +117,8 @@ def command(*arguments):
     with mock.patch.object(sys, "argv", ["expsamplers", *map(str, arguments)]), pytest.raises(SystemExit) as exit_:
         main()
     return exit_.value.code or 0
+
+
+def share_arrived(change, expected):
+    """How much of the `expected` change is in `change`."""
+    return ((change * expected).sum() / expected.square().sum()).item()

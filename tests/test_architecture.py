@@ -49,7 +49,7 @@ def test_a_module_imports_only_earlier_layers(path):
         )
         assert LAYERS.index(needed) <= layer
         assert path.is_relative_to(PACKAGE / OWNERS.get(library, ""))
-        assert rest[:1] != ["hosts"] or "hosts" not in path.parts or rest[1] in path.parts
+        assert rest[:1] != ["hosts"] or path.parent.parent.name != "hosts" or rest[1] == path.parent.name
 
 
 @MODULES
@@ -70,7 +70,8 @@ def test_a_module_leaves_the_private_names_of_the_others_alone(path):
         "_progress_bar_config",
         "_getframe",
         "_call_impl",
-    }  # Python's and diffusers'
+        "_version",
+    }  # Python's, torch's and diffusers'
 
 
 def test_there_are_few_folders_and_few_modules_outside_them():
@@ -89,6 +90,7 @@ model = es.toys.Gaussian(schedule, "x0")
 es.calibrate(model, match_steps=3, images=2, schedule=schedule, like=x, prediction="x0")
 es.sample(model, x, schedule=schedule, steps=3, prediction="x0")
 es.k_forecast(es.k_sampler("euler"))(model, x, es.k_sigmas(12))
+es.Forecaster(es.k_sigmas(12))(lambda x: x, x)
 """
     subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
 

@@ -12,6 +12,7 @@ foreign keys. The weights are random: use these to test plumbing and parity, nev
 """
 
 import functools
+from types import SimpleNamespace
 
 import diffusers as df
 import torch
@@ -568,6 +569,55 @@ def cosmos2():
     """Steps x0 + σ·ε with the flow's scheduler."""
     scheduler = df.FlowMatchEulerDiscreteScheduler(use_karras_sigmas=True)
     return df.Cosmos2TextToImagePipeline(scheduler=scheduler, **_cosmos_parts()), {**_text(), "height": 32, "width": 32}
+
+
+class _Connectors(torch.nn.Module):
+    """Gives LTX-2's video and its sound the same prompt."""
+
+    device, dtype = torch.device("cpu"), torch.float32
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("place", torch.zeros(()))
+
+    def forward(self, embeddings, mask, **_):
+        return embeddings, embeddings, mask
+
+
+class _Statistics(torch.nn.Module):
+    """All that LTX-2 asks of its VAEs and its vocoder."""
+
+    device, dtype = torch.device("cpu"), torch.float32
+
+    def __init__(self, config):
+        super().__init__()
+        self.config, self.latents_mean, self.latents_std = SimpleNamespace(**config), torch.zeros(4), torch.ones(4)
+
+    def decode(self, latents, *_, **__):
+        return (latents[:, :3],)
+
+    def forward(self, spectrogram):
+        return spectrogram
+
+
+def ltx2():
+    """Steps its video and its sound with two copies of the scheduler. It returns both."""
+    torch.manual_seed(0)
+    sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "cross_attention_dim": 24}
+    sizes |= {"in_channels": 4, "out_channels": 4}
+    sizes |= {f"audio_{name}": size for name, size in sizes.items()}
+    model = df.LTX2VideoTransformer3DModel(**sizes, num_layers=1, caption_channels=WIDTH).eval()
+    for name, weight in model.named_parameters():  # a trained network is smooth in time
+        if "timestep_embedder.linear_1.weight" in name:
+            weight.data.unflatten(1, (2, 128))[..., :90] = 0
+    scheduler = df.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, shift_terminal=0.1)
+    absent = _absent("vae", "audio_vae", "text_encoder", "tokenizer", "vocoder")
+    pipe = df.LTX2Pipeline(scheduler=scheduler, transformer=model, connectors=_Connectors(), **absent)
+    vars(pipe)["vae"] = _Statistics({"scaling_factor": 1.0, "timestep_conditioning": False})
+    vars(pipe).update(audio_vae=_Statistics({"mel_bins": 8, "latent_channels": 2}), vocoder=_Statistics({}))
+    pipe.set_progress_bar_config(disable=True)
+    call = {"height": 64, "width": 64, "num_frames": 9, "spatio_temporal_guidance_blocks": [0], "output_type": "latent"}
+    return pipe, {**_text(mask="prompt_attention_mask"), **call}
 
 
 def tested_classes():

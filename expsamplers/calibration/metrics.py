@@ -14,7 +14,6 @@ from expsamplers.core.schedules import Array
 
 _RESAMPLES = 400
 _WORST_SLACK = 1.1  # the worst few of a few images are a noisy measure
-_MOST_PSNR = 99.0  # stands for equal pictures
 
 Metric = Callable[[Tensor, Tensor], Any]
 """`metric(samples, reference)` gives one number for each sample, or one for all. Less is better."""
@@ -41,18 +40,6 @@ def is_as_accurate(errors: Array, baseline: Array) -> bool:
     worst = max(2, math.ceil(len(errors) / 10))  # one sample alone says too little
     ours, theirs = (np.sort(each)[-worst:].mean() for each in (errors, baseline))
     return bool(errors.mean() <= baseline.mean() and ours <= theirs + (_WORST_SLACK - 1) * abs(theirs))
-
-
-def psnr(samples: Tensor, reference: Tensor, peak: float) -> float:
-    """In decibels, of the mean square over all samples, so that one far-off picture counts."""
-    mean_square = np.mean(
-        [float((one.float() - other).square().mean()) for one, other in zip(samples, reference, strict=True)]
-    )
-    return (
-        min(_MOST_PSNR, 10 * math.log10(peak**2 / (mean_square + 1e-30)))
-        if peak and math.isfinite(mean_square)
-        else 0.0
-    )
 
 
 def resamples(images: int) -> NDArray[np.int64]:

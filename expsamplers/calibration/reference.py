@@ -20,10 +20,10 @@ def _coordinates(size: int, count: int, device: torch.device) -> Tensor:
     return torch.from_numpy(np.sort(np.random.default_rng(0).choice(size, count, replace=False))).to(device)
 
 
-def subset(x: Tensor) -> Array:
+def subset(x: Tensor, count: int | None = None) -> Array:
     """The same coordinates of each sample, on the host, with shape (batch, coordinates)."""
     flat = x.detach().reshape(len(x), -1)
-    count = min(flat.shape[1], _VALUES_PER_SAMPLE, max(256, _VALUES_PER_BATCH // len(x)))
+    count = min(flat.shape[1], count or min(_VALUES_PER_SAMPLE, max(256, _VALUES_PER_BATCH // len(x))))
     values = flat[:, _coordinates(flat.shape[1], count, x.device)].cpu().double().numpy()
     if not np.isfinite(values).all():
         raise ValueError("a calibration run gave values that are not finite; try the model in float32")

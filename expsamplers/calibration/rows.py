@@ -20,13 +20,18 @@ from expsamplers.solvers.derivation import HISTORY, regress
 _REWEIGHTINGS = 3
 
 
-def _regress_robustly(products: Array) -> Array:
-    """Minimise the sum of the samples' distances, not of their squares: a few images always branch off."""
-    weights = regress(products.sum(0))
-    for _ in range(_REWEIGHTINGS):
+def regress_robustly(products: Array, ridge: float = 0.0) -> Array:
+    """Minimise the sum of the samples' distances, not of their squares: a few images always branch off.
+
+    A weight w costs `ridge`·w² times the target's own square.
+    """
+    shares, identity = np.ones(len(products)), np.eye(products.shape[-1])
+    for _ in range(1 + _REWEIGHTINGS):
+        total = np.tensordot(shares, products, 1)
+        weights = regress(total + ridge * total[-1, -1] * identity)
         residual = np.append(weights, -1)
         distances = np.sqrt(np.abs(products @ residual @ residual))
-        weights = regress(np.tensordot(1 / (distances + 0.01 * distances.mean() + 1e-30), products, 1))
+        shares = 1 / (distances + 0.01 * distances.mean() + 1e-30)
     return weights
 
 
@@ -41,7 +46,7 @@ class RowFit:
         if not self._products:
             return Row(DATA, 0.0, (1.0,) * min(call + 1, HISTORY))
         products = [each[call] for run, each in self._products.items() if run != without]
-        a, *b = _regress_robustly(np.concatenate(products)).tolist()
+        a, *b = regress_robustly(np.concatenate(products)).tolist()
         return Row(DATA, a, tuple(b))
 
     def plan(self, without: int | None = None) -> Plan:

@@ -25,11 +25,11 @@ _LIKE = "the index of its shape"  # no keyword can have this name
 _RESERVED = ("timesteps", "sigmas", "latents", "denoising_start", "denoising_end")
 
 
-def check_calls(calls: object) -> None:
+def check_calls(calls: object, reserved: tuple[str, ...] = _RESERVED) -> None:
     """Refuse calls that are not keyword arguments, or that fix what each run must choose."""
     if not isinstance(calls, list | tuple) or not calls or not all(isinstance(call, Mapping) for call in calls):
         raise ValueError("calls must be a list of one or more dicts, each the keyword arguments of one pipeline call")
-    if taken := [name for name in _RESERVED for call in calls if name in call]:
+    if taken := [name for name in reserved for call in calls if name in call]:
         raise ValueError(f"calls must not set {taken[0]!r}: each run chooses its own levels and noise")
 
 

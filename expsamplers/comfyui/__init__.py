@@ -6,6 +6,10 @@ ComfyUI's own modules are imported only when a node is used, so this package can
 """
 
 from expsamplers.comfyui.calibrating import ExpCalibrate
-from expsamplers.comfyui.sampling import ExpForecast, ExpSampler
+from expsamplers.comfyui.fitting import ExpCalibrateForecast
+from expsamplers.comfyui.forecasting import ExpForecast, ExpForecastModel
+from expsamplers.comfyui.sampling import ExpSampler
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (ExpSampler, ExpForecast, ExpCalibrate)}
+NODE_CLASS_MAPPINGS = {
+    node.__name__: node for node in (ExpForecastModel, ExpForecast, ExpCalibrateForecast, ExpSampler, ExpCalibrate)
+}

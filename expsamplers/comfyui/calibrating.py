@@ -9,20 +9,15 @@ import torch
 from torch import Tensor
 
 from expsamplers.calibration.calibrator import Calibrator, read_budgets
-from expsamplers.calibration.progress import Progress
 from expsamplers.calibration.runner import Arguments
-from expsamplers.comfyui.host import CATEGORY, NODE_ID, new_file, show
-from expsamplers.core.files import write_new
+from expsamplers.comfyui.host import CATEGORY, MORE_PROMPTS, NODE_ID, latent_for, new_file, progress_on, save
+from expsamplers.core.host_run import NOT_CALIBRATED, HostRun
 from expsamplers.core.schedules import DiscreteVP, FlowMatching, Schedule
 from expsamplers.hosts.kdiffusion.host import Sampling
 from expsamplers.runtime import loop
 from expsamplers.runtime.engine import Engine
 from expsamplers.runtime.trial import Trial
-from expsamplers.solvers import students
-from expsamplers.solvers.codec import as_bytes
 from expsamplers.solvers.request import Request
-
-_MORE_PROMPTS = ("positive_2", "positive_3", "positive_4")
 
 
 @dataclass
@@ -44,7 +39,7 @@ class _Runner:
             return FlowMatching(sampling.shift, t_min=1.0, t_max=1000.0)
         if not hasattr(model_sampling, "linear_start"):
             return sampling.schedule()
-        signal = 1 / (1 + model_sampling.sigmas.double().cpu().numpy() ** 2)
+        signal = 1 / (1 + model_sampling.sigmas.cpu().double().numpy() ** 2)
         if getattr(model_sampling, "zsnr", False):  # ComfyUI stops just short of zero
             signal[-1] = 0.0
         return DiscreteVP(1 - signal / np.append(1.0, signal[:-1]))
@@ -76,7 +71,7 @@ class _Runner:
 
 
 class ExpCalibrate:
-    """Measures a model, and saves the file that the other nodes list."""
+    """Measures a model, and saves a file that `ExpSampler` lists."""
 
     CATEGORY, FUNCTION, RETURN_TYPES, RETURN_NAMES, OUTPUT_NODE = CATEGORY, "calibrate", ("STRING",), ("summary",), True
     DESCRIPTION = "Measure this model once, at this size and cfg. Varied prompts make the result hold for others."
@@ -93,14 +88,14 @@ class ExpCalibrate:
             "fitted_steps": ("INT", {"default": 0, "min": 0, "max": 50, "tooltip": "Also fit a plan for these steps."}),
             "images": ("INT", {"default": 0, "min": 0, "max": 1000, "tooltip": "0 takes the usual number."}),
         }
-        return {"required": required, "optional": dict.fromkeys(_MORE_PROMPTS, ("CONDITIONING",)), "hidden": NODE_ID}
+        return {"required": required, "optional": MORE_PROMPTS, "hidden": NODE_ID}
 
     def calibrate(
         self,
         model: Any,
         positive: Any,
         negative: Any,
-        latent_image: dict[str, Tensor],
+        latent_image: dict[str, Any],
         cfg: float,
         name: str,
         fitted_steps: int = 0,
@@ -108,18 +103,13 @@ class ExpCalibrate:
         node_id: Any = None,
         **more_prompts: Any,
     ) -> dict[str, Any]:
-        import comfy.sample
-        import comfy.utils
-
         path, budgets = new_file(name), read_budgets([fitted_steps] if fitted_steps else [], images or None)
-        latent = comfy.sample.fix_empty_latent_channels(model, torch.zeros_like(latent_image["samples"]))
-        runner, bar = _Runner(model, negative, latent), comfy.utils.ProgressBar(1)
-        if students.is_like_schnell(runner.schedule, cfg):
-            raise ValueError(students.NOT_CALIBRATED)
+        if latent_image["samples"].is_nested:
+            raise ValueError("this latent has several parts, as for video with sound; ExpCalibrateForecast serves it")
+        empty = latent_image | {"samples": torch.zeros_like(latent_image["samples"])}
+        runner = _Runner(model, negative, latent_for(model, empty))
+        if HostRun(0, guidance=cfg).is_like_schnell(runner.schedule):
+            raise ValueError(NOT_CALIBRATED)
         calls = [{"positive": each, "scale": cfg} for each in (positive, *more_prompts.values()) if each is not None]
-        progress = Progress(bar.update_absolute, lambda text: show(node_id, text))
-        calibration = Calibrator(runner, calls, budgets, images or None, 0, progress).fit(*budgets)
-        saved = write_new(path, as_bytes(calibration.to_dict()))
-        summary = f"Saved {saved.name}. Press R to see it in the lists.\n{calibration}"
-        show(node_id, summary)
-        return {"ui": {"text": (summary,)}, "result": (summary,)}
+        calibrator = Calibrator(runner, calls, budgets, images or None, 0, progress_on(node_id))
+        return save(calibrator.fit(*budgets), path, node_id)

@@ -1,4 +1,4 @@
-"""What the nodes share: their folder of calibrations, and the text that they show."""
+"""What the nodes share: their folder of calibrations, their inputs, and the text that they show."""
 
 import logging
 import re
@@ -6,11 +6,15 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from expsamplers.calibration.progress import Progress
+from expsamplers.core.files import write_new
 from expsamplers.solvers.calibration import Calibration
+from expsamplers.solvers.codec import as_bytes
 
 CATEGORY = "sampling/custom_sampling/expsamplers"
 NO_CALIBRATION = "none"
 NODE_ID = {"node_id": "UNIQUE_ID"}
+MORE_PROMPTS = {f"positive_{number}": ("CONDITIONING",) for number in range(2, 9)}
 
 
 def folder() -> Path:
@@ -38,6 +42,36 @@ def new_file(name: str) -> Path:
         raise ValueError(f"a calibration's name takes up to 100 letters, digits, spaces and . + - _, not {name!r}")
     folder().mkdir(parents=True, exist_ok=True)
     return folder() / f"{stem}.json"
+
+
+def save(calibration: Calibration, path: Path, node_id: Any) -> dict[str, Any]:
+    """Write the file beside any of that name, and return the node's result."""
+    saved = write_new(path, as_bytes(calibration.to_dict()))
+    summary = f"Saved {saved.name}. Press R to see it in the lists.\n{calibration}"
+    show(node_id, summary)
+    return {"ui": {"text": (summary,)}, "result": (summary,)}
+
+
+def latent_for(model: Any, latent: dict[str, Any]) -> Any:
+    """An empty latent gets the model's own channels and size, as it does in ComfyUI's samplers."""
+    import comfy.sample
+
+    ratios = {name: value for name, value in latent.items() if name.startswith("downscale_ratio")}
+    return comfy.sample.fix_empty_latent_channels(model, latent["samples"], **ratios)
+
+
+def progress_on(node_id: Any) -> Progress:
+    """A calibration's bar and words, on its node. The user's interrupt stops it at the next model call."""
+    import comfy.model_management
+    import comfy.utils
+
+    bar = comfy.utils.ProgressBar(1)
+
+    def update(done: int, total: int) -> None:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        bar.update_absolute(done, total)
+
+    return Progress(update, lambda text: show(node_id, text))
 
 
 def show(node_id: Any, text: str) -> None:

@@ -1,18 +1,18 @@
-"""The nodes that give a sampler to `SamplerCustom`."""
+"""The node that gives our own sampler to `SamplerCustom`."""
 
 import math
 import warnings
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from expsamplers.comfyui.host import CATEGORY, NO_CALIBRATION, NODE_ID, calibration_choices, chosen_calibration, show
-from expsamplers.hosts.kdiffusion.forecast import k_forecast
+from expsamplers.core.grids import as_array
 from expsamplers.hosts.kdiffusion.host import Host, read_host
 from expsamplers.hosts.kdiffusion.sampler import k_sampler
 from expsamplers.hosts.kdiffusion.sigmas import k_sigmas
-from expsamplers.solvers import students
 from expsamplers.solvers.calibration import Calibration, UnusedCalibrationWarning
 
 _DISTILLED = {"unknown": None, "yes": True, "no": False}
@@ -59,8 +59,8 @@ class ExpSampler:
 
         def sampler(denoiser: Any, x: Tensor, sigmas: Tensor, extra_args: dict[str, Any], **options: Any) -> Tensor:
             host = read_host(denoiser, extra_args, flow=False)
-            may_be_student = not measured and students.could_be_student(len(sigmas) - 1, host.guidance)
-            if _is_part_of(sigmas, offered) and not (may_be_student if is_distilled is None else is_distilled):
+            host_run = replace(host.run(as_array(sigmas), x), is_distilled=is_distilled)
+            if _is_part_of(sigmas, offered) and not host_run.student_cause(bool(measured)):
                 ours = _our_sigmas(host, sigmas, x, measured)
                 if not host.sampling.is_flow:  # a run from very high up may begin lower, on the same noise
                     x = x * (math.hypot(1, ours[0]) / math.hypot(1, sigmas[0]))
@@ -84,34 +84,3 @@ def _our_sigmas(host: Host, sigmas: Tensor, x: Tensor, calibration: Calibration 
         warnings.simplefilter("ignore", UnusedCalibrationWarning)  # the sampler gives the same warning
         ours = k_sigmas(len(sigmas) - 1, lowest, highest, calibration=calibration, **options, **ends)
     return torch.cat([ours[:-1], sigmas[-1:].cpu()])
-
-
-class ExpForecast:
-    """A forecast around any other sampler."""
-
-    CATEGORY, FUNCTION, RETURN_TYPES = CATEGORY, "build", ("SAMPLER",)
-    DESCRIPTION = "Nearly the picture that this sampler gives, in fewer model calls. Keep your steps and your seed."
-
-    @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
-        required = {
-            "sampler": ("SAMPLER",),
-            "speedup": ("FLOAT", {"default": 3.0, "min": 1.0, "max": 100.0, "step": 0.1}),
-            "calibration": calibration_choices(),
-        }
-        return {"required": required, "hidden": NODE_ID}
-
-    def build(
-        self, sampler: Any, speedup: float = 3.0, calibration: str = NO_CALIBRATION, node_id: Any = None
-    ) -> tuple[Any]:
-        import comfy.samplers
-
-        if not hasattr(sampler, "sampler_function"):
-            raise ValueError(f"a {type(sampler).__name__} is no k-diffusion sampler, so it cannot be forecast")
-        function = k_forecast(
-            sampler.sampler_function,
-            speedup,
-            chosen_calibration(calibration),
-            on_plan=lambda plan: show(node_id, f"Plan: {plan.reason}."),
-        )
-        return (comfy.samplers.KSAMPLER(function, sampler.extra_options, sampler.inpaint_options),)

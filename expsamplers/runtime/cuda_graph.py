@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from expsamplers.runtime.guidance import Model
+from expsamplers.runtime.ownership import owning
 from expsamplers.runtime.sampling import sample
 
 _HOST_SIDE = ("callback", "progress", "grad", "generator", "seed")
@@ -27,7 +28,7 @@ def capture(model: Model, noise: Tensor, **options: Any) -> Callable[[Tensor], T
     uncached = torch.autocast(
         "cuda", torch.get_autocast_dtype("cuda"), torch.is_autocast_enabled("cuda"), cache_enabled=False
     )
-    with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(noise.device), uncached:
+    with torch.inference_mode(False), torch.no_grad(), torch.cuda.device(noise.device), uncached, owning() as constants:
         static_noise = noise.clone()
         # Lazy set-up, such as cuDNN's, must happen before the capture, on a side stream.
         stream = torch.cuda.Stream()
@@ -39,7 +40,7 @@ def capture(model: Model, noise: Tensor, **options: Any) -> Callable[[Tensor], T
             static_result = sample(model, static_noise, **options)
 
     # The graph holds only addresses; the last argument keeps the tensors at them alive.
-    def replay(noise: Tensor, _owners: tuple[Any, ...] = (model, options)) -> Tensor:
+    def replay(noise: Tensor, _owners: tuple[Any, ...] = (model, options, constants)) -> Tensor:
         if noise.shape != static_noise.shape:
             raise ValueError(f"the graph was captured for shape {tuple(static_noise.shape)}, not {tuple(noise.shape)}")
         static_noise.copy_(noise.detach())

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from expsamplers.core.levels import DATA, Form, Level
 from expsamplers.runtime import conditions
+from expsamplers.runtime.ownership import owned
 
 Model = Callable[[Tensor, Tensor], Tensor]
 Scale = float | Sequence[float] | Tensor
@@ -99,7 +100,7 @@ class Guidance:
         if isinstance(scale, Tensor) and (scale.device == x.device or scale.requires_grad):
             scales = scale.to(x.device, dtype)
         else:
-            scales = _on_device(tuple(torch.as_tensor(scale, dtype=dtype).flatten().tolist()), x.device, dtype)
+            scales = owned(_on_device, tuple(torch.as_tensor(scale, dtype=dtype).flatten().tolist()), x.device, dtype)
         if scales.numel() not in (1, len(x)):
             raise ValueError(f"{scales.numel()} guidance scales do not match a batch of {len(x)}")
         return scales.view(-1, *[1] * (x.ndim - 1))

@@ -1,6 +1,7 @@
 """Fresh noise for the stochastic methods."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Integral
 
 import numpy as np
@@ -34,19 +35,25 @@ class NoiseSource:
         self._seed, self._generator, self.streams = seed, generator, streams
 
     def __call__(self, like: Tensor) -> Tensor:
-        if self._generator:
-            generators = [self._generator] if isinstance(self._generator, torch.Generator) else self._generator
-            return _draw(like, generators, may_share=True)
-        if self._seed is None:
-            return torch.randn_like(like)
+        with self.generators(like) as generators:
+            if generators is None:
+                return torch.randn_like(like)
+            listed = [generators] if isinstance(generators, torch.Generator) else generators
+            return _draw(like, listed, may_share=bool(self._generator))
+
+    @contextmanager
+    def generators(self, like: Tensor) -> Iterator[Generators]:
+        """What to draw from, for whoever draws by themselves."""
+        if self._generator or self._seed is None:
+            yield self._generator or None
+            return
         if self.streams:
             generators = [torch.Generator(like.device).set_state(stream) for stream in self.streams]
         else:
             seeds = self._seed if isinstance(self._seed, Sequence) else range(self._seed, self._seed + len(like))
             generators = [torch.Generator(like.device).manual_seed(hashed_seed(seed)) for seed in seeds]
-        noise = _draw(like, generators, may_share=False)
+        yield generators
         self.streams = tuple(generator.get_state() for generator in generators)
-        return noise
 
 
 def _draw(like: Tensor, generators: Sequence[torch.Generator], may_share: bool) -> Tensor:
@@ -55,3 +62,13 @@ def _draw(like: Tensor, generators: Sequence[torch.Generator], may_share: bool) 
     shape = like.shape if len(generators) == 1 else (1, *like.shape[1:])
     draws = [torch.randn(shape, generator=each, device=each.device, dtype=like.dtype) for each in generators]
     return (draws[0] if len(draws) == 1 else torch.cat(draws)).to(like.device)
+
+
+@contextmanager
+def seeded_globally(seed: int) -> Iterator[None]:
+    """Some pipelines also draw from torch's global generators, and every run of a seed must see the same values."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    devices = range(torch.accelerator.device_count()) if accelerator else ()
+    with torch.random.fork_rng(devices, device_type=accelerator.type if accelerator else "cuda"):
+        torch.manual_seed(hashed_seed(seed))  # another stream than the initial noise's
+        yield

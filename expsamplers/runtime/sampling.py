@@ -15,6 +15,7 @@ from expsamplers.runtime.engine import Engine
 from expsamplers.runtime.guidance import Model, guidance_of
 from expsamplers.runtime.loop import Callback, run, time_format
 from expsamplers.runtime.noise import Generators, NoiseSource, Seed, check_seed
+from expsamplers.runtime.ownership import owned
 from expsamplers.runtime.thresholding import Threshold
 from expsamplers.solvers.calibration import Calibration, CalibrationSource, as_calibration, warn_if_unused
 from expsamplers.solvers.churn import Churn
@@ -104,7 +105,7 @@ def sample(
     )
     # A policy makes the same request in every cycle of its control loop. Lists and the user's code may change.
     is_plain = _PLAIN.issuperset(map(type, asked[1:]))
-    engine = (_remembered_engine if is_plain else _engine)(
+    engine = (partial(owned, _remembered_engine) if is_plain else _engine)(
         *asked,
         as_calibration(calibration),
         time_format(noise, integer_timesteps),

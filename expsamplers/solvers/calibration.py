@@ -16,7 +16,8 @@ from expsamplers.core.schedules import FlowMatching, Schedule
 from expsamplers.solvers import codec
 from expsamplers.solvers.architecture import Architecture
 from expsamplers.solvers.derivation import derive_plan
-from expsamplers.solvers.fits import Coverage, Fit, Match, ScheduleRecord
+from expsamplers.solvers.fits import LEAST_PSNR, Coverage, Fit, Match, ScheduleRecord
+from expsamplers.solvers.fitted_forecast import FittedForecast
 from expsamplers.solvers.profile import Profile
 from expsamplers.solvers.request import Request
 
@@ -33,10 +34,10 @@ def _is_near(value: float, measured: Sequence[float], factor: float) -> bool:
 
 @dataclass(frozen=True, repr=False)
 class Calibration:
-    """What `calibrate` measured on one model. Pass it to `attach`, `sample` or `k_sampler`; print it for a summary.
+    """What was measured on one model. Pass it as `calibration=`, or print it for a summary.
 
     Attributes:
-        schedule: The noise schedule that it was made on. Any other is refused.
+        schedule: The noise schedule that `calibrate` made it on. Any other is refused. None after `calibrate_forecast`.
         latent_shape: The shape of one sample in the first run.
         guidance: The guidance scales that were measured, where they are known.
         fits: A `Fit` for each named budget at each of those scales.
@@ -46,9 +47,11 @@ class Calibration:
         architecture: The network's class and sizes, if it was a pipeline's.
         match: The answer to `match_steps`, if that was asked.
         coverage: What it serves, where that does not follow from what it measured.
+        forecasts: A `FittedForecast` for each speed-up, with what it promises.
+        least_psnr: The decibels that `recommended_speedup` must promise.
     """
 
-    schedule: ScheduleRecord
+    schedule: ScheduleRecord | None
     latent_shape: tuple[int, ...]
     guidance: tuple[float, ...]
     fits: tuple[Fit, ...]
@@ -58,6 +61,8 @@ class Calibration:
     match: Match | None = None
     shifts: tuple[float, ...] = ()
     coverage: Coverage | None = None
+    forecasts: tuple[FittedForecast, ...] = ()
+    least_psnr: float = LEAST_PSNR
     _stored: codec.Stored | None = field(default=None, init=False, compare=False)  # what it was loaded from
 
     def __post_init__(self) -> None:
@@ -65,7 +70,7 @@ class Calibration:
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.fits, self.profiles))
+        return hash((self.fits, self.profiles, self.forecasts))
 
     def __hash__(self) -> int:
         return self._hash
@@ -75,9 +80,15 @@ class Calibration:
         """The count that `match_steps` found; failing that, the largest named budget."""
         return self.match.steps if self.match else max((fit.steps for fit in self.fits), default=None)
 
+    @property
+    def recommended_speedup(self) -> float:
+        """The greatest speed-up whose promise reaches `least_psnr` in every setting that was measured, or 1."""
+        failed = {fit.speedup for fit in self.forecasts if fit.promised_psnr < self.least_psnr}
+        return max({fit.speedup for fit in self.forecasts} - failed, default=1.0)
+
     def check(self, schedule: Schedule) -> None:
         """Refuse a schedule other than the one that was measured."""
-        if not self.schedule.matches(other := ScheduleRecord.of(schedule)):
+        if self.schedule and not self.schedule.matches(other := ScheduleRecord.of(schedule)):
             raise ValueError(f"this calibration is for another noise schedule ({self.schedule}), not {other}")
 
     def check_architecture(self, architecture: Architecture | None) -> None:
@@ -114,6 +125,8 @@ class Calibration:
 
     def plan_for(self, request: Request) -> Plan | str:
         """A plan that is known to beat the default sampler, or the reason why there is none."""
+        if self.schedule is None:
+            return "the calibration holds only forecasts; es.calibrate measures a model for our own sampler"
         if objection := self._objection(request):
             return objection
         scale, is_own_schedule = request.guidance, self.schedule.matches(ScheduleRecord.of(request.schedule))
@@ -122,24 +135,22 @@ class Calibration:
             if is_near and (plan := fit.plan_for(request, is_own_schedule)):
                 checked = f"When it was checked, the default had {fit.gain:.2f} times its error"
                 return replace(plan, reason=f"the fitted plan. {checked}")
-        if isinstance(profile := self.profile_for(request), str):
+        if isinstance(profile := self._profile_for(request), str):
             return profile
         checked = (
             f"When such plans were checked, the default had {profile.gain_at(request.steps):.2f} times their error"
         )
         return replace(derive_plan(profile, request), reason=f"a plan derived from the profile. {checked}")
 
-    def profile_for(self, request: Request, is_limited: bool = True) -> Profile | str:
+    def _profile_for(self, request: Request) -> Profile | str:
         """The profile whose plans are known to beat the default on such a request, or the reason why there is none."""
-        if objection := self._objection(request):
-            return objection
         if not self.serves_any_budget:
             return "the calibration has no fitted plan for this request, and no profile"
         profile = self._profile_at(request.guidance)
         if objection := profile.objection(request):
             return objection
-        if request.steps > (most := profile.most_calls if is_limited else 2 * profile.most_calls):
-            return f"the calibration serves at most {most} calls"
+        if request.steps > profile.most_calls:
+            return f"the calibration serves at most {profile.most_calls} calls"
         if profile.gain_at(request.steps) <= LEAST_GAIN:
             return "plans derived from the calibration did not beat the default when they were checked"
         return profile
@@ -179,9 +190,20 @@ class Calibration:
                 else f"dropped for no clear gain, at {fit.error:.3g} for the default's {fit.default_error:.3g}"
             )
             lines.append(line(fit.guidance, f"fitted for {fit.steps} calls: {outcome}"))
-        lines.append("1.50× means that the default sampler had 1.5 times the error, on runs that were kept out.")
-        lines.append("A request that none of these plans serves gets the default sampler.")
-        return "\n".join(lines + [str(self.match)] * bool(self.match))
+        if self.schedule:
+            lines.append("1.50× means that the default sampler had 1.5 times the error, on runs that were kept out.")
+            lines.append("A request that none of these plans serves gets the default sampler.")
+        lines += [f"  {fit}" for fit in self.forecasts]
+        if self.match:
+            lines.append(str(self.match))
+        elif self.forecasts:
+            speedup, limit = self.recommended_speedup, f"{self.least_psnr:g} dB for nine pictures in ten"
+            lines.append(
+                f"We recommend speedup={speedup:g}, the greatest that reaches {limit}."
+                if speedup > 1
+                else f"No speed-up reaches {limit}."
+            )
+        return "\n".join(lines)
 
     def to_dict(self) -> dict[str, Any]:
         """The file's content, as plain JSON values."""

@@ -20,11 +20,12 @@ lazy from huggingface_hub import errors
 from expsamplers.core.files import write_atomically
 from expsamplers.core.grids import check_steps
 from expsamplers.solvers.architecture import Architecture
-from expsamplers.solvers.fits import Coverage, Fit, Match, ScheduleRecord
+from expsamplers.solvers.fits import LEAST_PSNR, Coverage, Fit, Match, ScheduleRecord
+from expsamplers.solvers.fitted_forecast import FittedForecast, Setting
 from expsamplers.solvers.profile import Profile, Response
 
 FORMAT = "expsamplers-calibration"
-VERSIONS = (1, 2)
+VERSIONS = (1, 2, 3)
 MAX_FILE_BYTES = 4 << 20
 FILE_NAME = "calibration.json"  # in a folder or a Hub repository
 
@@ -35,18 +36,25 @@ _VERSION_1_KEYS = {"schedule", "latent_shape", "guidance", "fits"}
 _FIT_KEYS = ("steps", "timesteps", "rows", "error", "default_error", "guidance", "levels")
 _MATCH_KEYS = ("steps", "error", "baseline", "baseline_calls", "baseline_error", "seconds", "baseline_seconds")
 _OPTIONAL_MATCH_KEYS = ("calls", "distance", "psnr", "forecast")
+_SETTING_KEYS = ("steps", "angles", "pivots", "scales", "size", "is_clamped", "is_masked")
+_FORECAST_KEYS = ("calls", "rows", "gain", "median_psnr", "promised_psnr", "pictures", "prompts")
 
 
 def encode(fields: Stored) -> dict[str, Any]:
     """The file's content, as plain JSON values, from the fields of a `Calibration`."""
     architecture = fields["architecture"]
     content = {
-        "schedule": _pick(fields["schedule"], _SCHEDULE_KEYS),
+        "schedule": fields["schedule"] and _pick(fields["schedule"], _SCHEDULE_KEYS),
         **{key: fields[key] for key in ("latent_shape", "guidance", "latent_shapes", "shifts")},
         "fits": [_pick(fit, _FIT_KEYS) for fit in fields["fits"]],
         "architecture": architecture and {"network": architecture.network, "sizes": dict(architecture.sizes)},
         "match": fields["match"] and _pick(fields["match"], _MATCH_KEYS + _OPTIONAL_MATCH_KEYS),
         "profiles": [_encode_profile(profile) for profile in fields["profiles"]],
+        "forecasts": [
+            {"speedup": fit.speedup, "setting": _pick(fit.setting, _SETTING_KEYS), **_pick(fit, _FORECAST_KEYS)}
+            for fit in fields["forecasts"]
+        ],
+        "least_psnr": fields["least_psnr"],
     }
     content = json.loads(json.dumps(content, allow_nan=False))
     return {"format": FORMAT, "version": VERSIONS[-1], "sha256": _digest(content), **content}
@@ -78,12 +86,14 @@ def decode(stored: Stored) -> dict[str, Any]:
     content = {key: value for key, value in stored.items() if key not in ("format", "version", "sha256")}
     if stored.get("sha256") != _digest(content):
         raise ValueError("this calibration was edited or damaged: its checksum does not match")
-    if (version == 1) != (content.keys() == _VERSION_1_KEYS):  # the checksum does not cover the version
+    if version != (
+        1 if content.keys() == _VERSION_1_KEYS else 3 if "forecasts" in content else 2
+    ):  # no checksum covers it
         raise ValueError(f"this calibration was edited or damaged: it does not have the keys of version {version}")
     try:
         if version == 1:
             return _from_version_1(content)
-        if len(content["profiles"]) != (len(content["guidance"]) or 1):
+        if content["schedule"] and len(content["profiles"]) != (len(content["guidance"]) or 1):
             raise ValueError("it needs one profile for each guidance scale")
         return _fields(content)
     except (TypeError, KeyError, ValueError, OverflowError, AttributeError) as error:
@@ -93,7 +103,7 @@ def decode(stored: Stored) -> dict[str, Any]:
 def _fields(content: Stored) -> dict[str, Any]:
     named, match = content["architecture"], content["match"]
     return {
-        "schedule": ScheduleRecord(*_values(content["schedule"], _SCHEDULE_KEYS)),
+        "schedule": content["schedule"] and ScheduleRecord(*_values(content["schedule"], _SCHEDULE_KEYS)),
         "latent_shape": tuple(map(int, content["latent_shape"])),
         "guidance": tuple(map(float, content["guidance"])),
         "fits": tuple(Fit(*_values(fit, _FIT_KEYS)) for fit in content["fits"]),
@@ -102,6 +112,13 @@ def _fields(content: Stored) -> dict[str, Any]:
         "shifts": tuple(map(float, content["shifts"])),
         "architecture": named and Architecture(named["network"], tuple(sorted(named["sizes"].items()))),
         "match": match and Match(*_values(match, _MATCH_KEYS), *map(match.get, _OPTIONAL_MATCH_KEYS)),
+        "forecasts": tuple(
+            FittedForecast(
+                fit["speedup"], Setting(*_values(fit["setting"], _SETTING_KEYS)), *_values(fit, _FORECAST_KEYS)
+            )
+            for fit in content.get("forecasts", ())  # before version 3 there were none
+        ),
+        "least_psnr": float(content.get("least_psnr", LEAST_PSNR)),
     }
 
 

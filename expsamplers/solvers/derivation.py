@@ -81,12 +81,6 @@ class Simulation:
         noise = np.pad(profile.paths[0, 0], (0, calls))
         self.start = np.where(np.tan(angles[:, :1, None]) > 0.99 * HIGH_TOP, noise, self.states[0])
 
-    def follow(self, call: int, x: Array) -> Array:
-        """Let the path go through the unit state `x` at that call's level, and return its x0 there."""
-        self.predictions[call] += self._gains[call] * (x - self.states[call])
-        self.states[call] = x
-        return np.asarray(self.predictions[call])
-
     def predict(self, call: int, x: Array) -> Array:
         """x0, for the unit state `x` at that call's level."""
         off = x - self.states[call]

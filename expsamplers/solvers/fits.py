@@ -131,9 +131,9 @@ def duration(seconds: float) -> str:
 
 
 class KeptPictures(NamedTuple):
-    """The greatest `speedup` at which a forecast kept the user's pictures to `least_psnr`, or 1 if none did.
+    """The greatest `speedup` at which a forecast keeps the user's pictures to `least_psnr`, or 1 if none does.
 
-    It made `calls` model calls, and reached `psnr`, on runs that chose nothing.
+    It makes `calls` model calls, and nine new pictures in ten reach `psnr`. In a version 2 file, that is only a mean.
     """
 
     least_psnr: float
@@ -144,7 +144,7 @@ class KeptPictures(NamedTuple):
     def __str__(self) -> str:
         if self.speedup == 1:
             return f"No forecast kept your own pictures to {self.least_psnr:g} dB."
-        outcome = f"keeps your own pictures to {self.psnr:.1f} dB, in {self.calls} calls"
+        outcome = f"was measured at {self.psnr:.1f} dB from your own pictures, in {self.calls} calls"
         return f"A forecast with speedup={self.speedup:g} {outcome}."
 
 
@@ -199,6 +199,8 @@ class Match:
             ]
             if self.distance is not None:
                 lines.append(f"Those samples are {self.distance:.3g} from your own, which is {self.psnr:.1f} dB.")
+        elif self.distance is None and not self.error:
+            lines = ["This pipeline cannot take our sampler."]
         else:
             lines = [f"Nothing is saved by our sampler: with fewer calls, it was less accurate than {theirs}."]
         return "\n".join([*lines, *([str(self.forecast)] if self.forecast else [])])

@@ -56,6 +56,10 @@ class Solver:
         method = self._named or request.default.method
         return replace(method, kept=partial(ddim_eta, self.eta)) if self.eta else method
 
+    def for_student(self) -> Solver:
+        """First order, for a model that may be distilled. A method that the user named still runs."""
+        return replace(self, method=self.method or "euler", calibration=None)
+
     def times_for(self, request: Request) -> Array:
         """The grid's times for the calls, followed by the end's unless that is σ = 0."""
         if self.grid in (None, TUNED_GRID):

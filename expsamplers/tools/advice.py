@@ -9,13 +9,13 @@ from expsamplers.tools.results import Results
 def recommendation(results: Results, samplers: list[Sampler], calibration: str, is_pipeline: bool) -> str:
     """The fewest calls that keep the user's pictures or are as accurate. `calibration` is how the line names that."""
     baseline, by_name = results.baseline, {each.name: each for each in samplers}
-    close = [each for each in results.forecasts if results.closeness[each.key].psnr >= LEAST_PSNR]
+    close = [each for each in results.forecasts if results.closeness[each.key].promised_psnr >= LEAST_PSNR]
     accurate = [each for each in results.ours if is_as_accurate(each.errors, baseline.errors)]
     cheaper = [each for each in close + accurate if each.calls < baseline.calls]
     if not cheaper:
         return (
-            f"Keep your own setting. Nothing here stays within {LEAST_PSNR:g} dB of its samples, or is as accurate, "
-            "in fewer calls."
+            f"Keep your own setting. Nothing here is known to keep nine of its samples in ten to {LEAST_PSNR:g} dB, "
+            "or to be as accurate, in fewer calls."
         )
     best = min(cheaper, key=lambda each: (each.calls, each.sampler not in {row.sampler for row in close}, each.error))
     sampler, psnr = by_name[best.sampler], results.closeness[best.key].psnr
@@ -24,7 +24,8 @@ def recommendation(results: Results, samplers: list[Sampler], calibration: str, 
     counts = f"in {best.calls:g} calls for your {baseline.calls:.3g}"
     if sampler.speedup:
         line = f"es.forecast(pipe, speedup={sampler.speedup:g}{options})"
-        return f"We recommend a forecast. It keeps your pictures to {psnr:.0f} dB, {counts}:\n{line}"
+        promise = int(results.closeness[best.key].promised_psnr)
+        return f"We recommend a forecast. It keeps nine pictures in ten to {promise} dB, {counts}:\n{line}"
     line = f"es.sample(model, noise, schedule=schedule, steps={best.steps}{options})"
     line = f"es.attach(pipe{options})  # then num_inference_steps={best.steps}" if is_pipeline else line
     change = f"It is as accurate {counts}. Its samples are {psnr:.0f} dB from yours"

@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +11,9 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from expsamplers.calibration.calibrator import Calibrator, distinct_steps, read_budgets
+from expsamplers.calibration.forecasts import USUAL_SPEEDUPS, check_psnr
 from expsamplers.calibration.metrics import Metric
-from expsamplers.calibration.progress import Progress
+from expsamplers.calibration.progress import Progress, progress_bar
 from expsamplers.calibration.runner import Arguments, ModelRunner, Runner, check_calls
 from expsamplers.calibration.samplers import forecast_samplers, our_samplers
 from expsamplers.core.grids import check_steps
@@ -27,11 +27,13 @@ from expsamplers.solvers.request import check_guidance
 from expsamplers.tools import matching
 from expsamplers.tools.advice import recommendation
 from expsamplers.tools.benchmark import REFERENCE_STEPS, Benchmark
+from expsamplers.tools.forecast_api import fitted_forecasts
 from expsamplers.tools.model_workload import ModelWorkload
 from expsamplers.tools.workloads import Workload
-lazy from expsamplers.hosts.diffusers.borrowing import PipelineRunner
-lazy from expsamplers.hosts.diffusers.caches import enabled_caches
-lazy from expsamplers.hosts.diffusers.handle import suspended
+lazy from expsamplers.hosts.diffusers.attaching import can_swap, own_scheduler
+lazy from expsamplers.hosts.diffusers.borrowing import PipelineRunner, borrowed
+lazy from expsamplers.hosts.diffusers.caches import check_no_cache
+lazy from expsamplers.hosts.diffusers.wrapping import suspended
 lazy from expsamplers.tools.perception import DINOV2, PerceptualDistance
 lazy from expsamplers.tools.pipeline_workload import PipelineWorkload
 lazy from expsamplers.tools.report import Comparison
@@ -82,21 +84,9 @@ def _runner(pipe: Any, bare: ModelRunner | None, integer_timesteps: bool) -> Ite
         yield bare
         return
 
-    if enabled_caches(pipe):
-        raise ValueError("one of diffusers' caches is on, so the model cannot be measured; call disable_cache() first")
+    check_no_cache(pipe, "so the model cannot be measured")
     with suspended(pipe):
         yield PipelineRunner(pipe, integer_timesteps)
-
-
-@contextmanager
-def _progress(is_shown: bool) -> Iterator[Progress]:
-    with tqdm(unit="call", desc="Calibrating", disable=not is_shown, delay=1) as bar:
-
-        def report(done: int, expected: int) -> None:
-            bar.total = expected if expected > done else None
-            bar.update()
-
-        yield Progress(report, tqdm.write if is_shown else lambda _: None)
 
 
 def _check_baseline_steps(steps: int) -> None:
@@ -127,14 +117,15 @@ def calibrate(
 
     Args:
         pipe: A diffusers pipeline, whose scheduler is put back afterwards; or a `model(x, t)` as for `sample()`.
+            One that `attach` refuses gets only forecasts.
         steps: Numbers of calls that get a fitted plan as well, each at most 50; `()` for the profile alone.
             By default 5 and 10, or with `match_steps` the count that it finds.
         calls: The keyword arguments of each pipeline call, or of the model. For a `Guidance`, they replace its
             attributes, such as `condition` and `scale`. Vary the prompt and the guidance as real use will.
-        match_steps: Also find the fewest calls that are as accurate as your own scheduler at this many steps, and the
-            greatest speed-up at which a forecast keeps your pictures. The last third of `calls` is kept out to judge
-            that. The answers are the result's `match`.
-        psnr: How close that forecast must keep your pictures, in decibels.
+        match_steps: Also find the fewest calls that are as accurate as your own scheduler at this many steps, judged on
+            the last third of `calls`. For a pipeline, also run `calibrate_forecast` at these steps. The answers are
+            the result's `match`.
+        psnr: As for `calibrate_forecast`.
         metric: What "as accurate" means: `metric(samples, reference)` gives a number for each sample, or one for all,
             and less is better. By default, the RMS distance.
         images: How many reference images to make at each guidance scale. By default, what the usual cost pays for.
@@ -152,16 +143,25 @@ def calibrate(
     """
     budgets = read_budgets((() if match_steps else (5, 10)) if steps is None else steps, images)
     check_calls(calls)
-    if not (isinstance(psnr, Real) and 0 < psnr < math.inf):
-        raise ValueError(f"psnr must be a positive number of decibels, not {psnr!r}")
+    check_psnr(psnr)
     if match_steps is None and (metric or baseline is not None):
         raise ValueError("metric and baseline judge a match, so they need match_steps")
     bare = _model_runner(pipe, schedule, like, prediction, threshold, integer_timesteps, guidance)
-    calls = kept_out = bare.at_each_shape(calls) if bare else calls
-    with _runner(pipe, bare, integer_timesteps) as runner, _progress(progress) as counter:
+    calls = kept_out = all_calls = bare.at_each_shape(calls) if bare else calls
+    if match_steps is not None:
+        _check_baseline_steps(match_steps)
+
+    def forecasts(counter: Progress) -> Calibration:
+        own_calls = [{**call, "num_inference_steps": match_steps} for call in all_calls] if match_steps else all_calls
+        with borrowed(pipe, own_scheduler(pipe)):
+            return fitted_forecasts(pipe, own_calls, USUAL_SPEEDUPS, psnr, images, seed, counter)
+
+    if not (bare or can_swap(pipe)):
+        with progress_bar(progress) as counter:
+            return matching.with_forecasts(None, forecasts(counter), match_steps)
+    with _runner(pipe, bare, integer_timesteps) as runner, progress_bar(progress) as counter:
         if match_steps is None:
             return Calibrator(runner, calls, budgets, images, seed, counter).fit(*budgets)
-        _check_baseline_steps(match_steps)
         if bare and len(bare.likes) > 1:  # every shape is measured, and the last is judged
             kept_out = bare.of_one_shape(calls)
         elif split := len(calls) // 3:
@@ -181,7 +181,9 @@ def calibrate(
         workloads(1)  # refuses what cannot be compared, before the long part
         calibrator = Calibrator(runner, calls, budgets, images, seed, counter, later_calls)
         calibrator.fit(*budgets)
-        return matching.match(calibrator, workloads(calibrator.batch), match_steps, psnr, metric, counter.count)
+        judged = workloads(calibrator.batch)
+        matched = matching.match(calibrator, judged, match_steps, metric, counter.count)
+        return matching.with_forecasts(matched, forecasts(counter), match_steps) if judged[0].can_forecast else matched
 
 
 def compare(
@@ -247,11 +249,13 @@ def compare(
     distance = None
     if perceptual:
         distance = PerceptualDistance(DINOV2 if perceptual is True else perceptual)
-    ours = our_samplers([methods] if isinstance(methods, str) else methods, measured)
+    for_attach = measured if measured and measured.schedule else None
+    ours = our_samplers([methods] if isinstance(methods, str) else methods, for_attach) if workload.can_swap else []
     if speedups and not workload.can_forecast:
         raise ValueError("speedups need a pipeline whose model calls can be forecast")
     speedups = (_USUAL_SPEEDUPS if workload.can_forecast else ()) if speedups is None else speedups
-    forecasts = forecast_samplers(workload.own, sorted(set(map(check_speedup, speedups))), measured)
+    speedups = sorted(set(map(check_speedup, speedups)))
+    forecasts = forecast_samplers(workload.own, speedups, measured if measured and measured.forecasts else None)
     benchmark = Benchmark(
         workload, ours, budgets, baseline_steps, full, check_steps(reference_steps), forecasts, metric
     )
@@ -260,4 +264,5 @@ def compare(
         tqdm.write(f"This takes {cost:,} model calls: about {duration(cost * benchmark.seconds_per_call())}.")
     results = benchmark.run(progress)
     name = repr(os.fspath(calibration)) if isinstance(calibration, str | os.PathLike) else "calibration"
-    return Comparison.of(results, recommendation(results, ours + forecasts, name, not bare), workload, distance)
+    samplers = ours + forecasts + forecast_samplers(workload.own, speedups, None)
+    return Comparison.of(results, recommendation(results, samplers, name, not bare), workload, distance)

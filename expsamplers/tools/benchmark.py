@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from expsamplers.calibration.metrics import Metric
 from expsamplers.calibration.samplers import Sampler
 from expsamplers.tools.judge import Judge
-from expsamplers.tools.results import Closeness, Measurement, Results
+from expsamplers.tools.results import Measurement, Results
 from expsamplers.tools.workloads import Workload, synchronised_clock
 
 REFERENCE_STEPS = 200
@@ -38,6 +38,10 @@ class Benchmark:
 
     @cached_property
     def rival_runs(self) -> list[tuple[Sampler, int]]:
+        if not self.workload.can_swap:  # the only rival is fewer steps
+            return [
+                (self.workload.own, math.ceil(self.baseline_steps / (each.speedup or 1))) for each in self.forecasts
+            ]
         low, high = min(self.steps) / 2, max(self.steps) * 2
         between = (rung for rung in _LADDER if low <= rung <= high) if self.full else (2 * each for each in self.steps)
         rivals = [rival for rival in self.workload.rivals if self.full or rival.is_usual]
@@ -51,7 +55,8 @@ class Benchmark:
         distinct = {(sampler.name, steps): (sampler, steps) for sampler, steps in cacheable}.values()
         missing = sum(steps for sampler, steps in distinct if not workload.cached(sampler, steps))
         references = len({steps for _, steps in cacheable}) if workload.strength < 1 else 1
-        missing += 0 if workload.cached(workload.reference, self.reference_steps) else references * self.reference_steps
+        if workload.can_swap and not workload.cached(workload.reference, self.reference_steps):
+            missing += references * self.reference_steps
         forecasts = sum(math.ceil(self.baseline_steps / (each.speedup or 1)) for each in self.forecasts)
         return round((missing + forecasts + len(self.ours) * sum(self.steps)) * len(workload.calls) * workload.strength)
 
@@ -59,7 +64,9 @@ class Benchmark:
         """An estimate from the later calls of a short run."""
         times = [time.perf_counter()]
         steps = math.ceil(6 / self.workload.strength)
-        self.workload.run_one(self.ours[0], steps, 0, lambda state: times.append(synchronised_clock(state)))
+        self.workload.run_one(
+            [*self.ours, self.workload.own][0], steps, 0, lambda state: times.append(synchronised_clock(state))
+        )
         return (times[-1] - times[-5]) / 4
 
     def run(self, progress: bool = True) -> Results:
@@ -71,13 +78,16 @@ class Benchmark:
             outcomes = [workload.run(*run, bar.update) for run in runs]
             results = Results(judge.reference(self.baseline_steps), judge.own, judge.baseline)
             results.ours += [judge.measure(*run, outcome) for run, outcome in zip(runs, outcomes, strict=True)]
-            results.forecasts += [judge.measure(each, self.baseline_steps) for each in self.forecasts]
+            for sampler in self.forecasts:
+                row = judge.measure(sampler, self.baseline_steps)
+                name = row.sampler.removeprefix("calibrated ") if workload.ignored_calibration else row.sampler
+                results.forecasts.append(row._replace(sampler=name))
             results.stock += self._rivals(judge, self.rival_runs, results)
             if self.forecasts:
                 caches = [(each, self.baseline_steps) for each in workload.cache_samplers(self.baseline_steps)]
                 results.caches += self._rivals(judge, caches, results)
             for row in results.shown():
-                results.closeness[row.key] = Closeness(judge.distance(row.latents), judge.psnr(row.latents))
+                results.closeness[row.key] = judge.closeness(row.latents)
         return results
 
     def _rivals(self, judge: Judge, runs: list[tuple[Sampler, int]], results: Results) -> list[Measurement]:

@@ -8,9 +8,7 @@ from click.core import ParameterSource
 
 from expsamplers.tools import options
 from expsamplers.tools.prompts import CALIBRATION_PROMPTS
-lazy from expsamplers.core.files import write_new
 lazy from expsamplers.hosts.diffusers.calls import scale_parameter
-lazy from expsamplers.solvers.codec import as_bytes
 lazy from expsamplers.tools import api
 lazy from expsamplers.tools.model_options import ModelOptions, memory_advice
 
@@ -32,13 +30,7 @@ _UNPROMPTED_BATCH = 2  # models without text are small, and a batch runs faster 
 )
 @click.option("--psnr", type=options.NUMBER, help="How close a forecast must keep your pictures, in dB. [default: 30]")
 @options.FRAMES
-@click.option(
-    "--num-images", type=options.COUNT, help="Reference images for each scale. [default: what the usual cost buys]"
-)
-@click.option("--seed", type=options.SEED, default=0, help="The first seed of the reference runs.")
-@click.option(
-    "--out", type=click.Path(dir_okay=False, path_type=Path), default="calibration.json", help="The file to write."
-)
+@options.calibration_runs
 def calibrate(
     guidance: list[float],
     steps: list[int],
@@ -76,10 +68,4 @@ def calibrate(
     with memory_advice():
         judging: dict[str, Any] = {"match_steps": match_steps, **({} if psnr is None else {"psnr": psnr})}
         calibration = api.calibrate(chosen.pipe, budgets, calls, images=num_images, seed=seed, **judging)
-    written = write_new(out, as_bytes(calibration.to_dict()))
-    click.echo(f"Wrote {written}" + f", as {out} appeared meanwhile" * (written != out))
-    click.echo(calibration)
-    if (match := calibration.match) and match.saves_calls:
-        click.echo(f"es.attach(pipe, calibration={str(written)!r})  # then num_inference_steps={match.steps}")
-    if match and match.forecast and match.forecast.speedup > 1:
-        click.echo(f"es.forecast(pipe, speedup={match.forecast.speedup:g}, calibration={str(written)!r})")
+    options.save_and_show(calibration, out)

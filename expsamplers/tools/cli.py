@@ -5,11 +5,15 @@ import sys
 import click
 
 from expsamplers.tools.calibrate import calibrate
+from expsamplers.tools.calibrate_forecast import calibrate_forecast
 from expsamplers.tools.compare import compare
 from expsamplers.tools.generate import generate
 
 
-@click.group(commands=[generate, calibrate, compare], context_settings={"show_default": True, "max_content_width": 120})
+@click.group(
+    commands=[generate, calibrate_forecast, calibrate, compare],
+    context_settings={"show_default": True, "max_content_width": 120},
+)
 @click.version_option(package_name="expsamplers")
 def cli() -> None:
     """Exponential-integrator samplers for pretrained diffusion and flow models."""

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from expsamplers.calibration.metrics import Metric, image_errors, per_image, psnr
+from expsamplers.calibration.metrics import Metric, image_errors, per_image
+from expsamplers.calibration.promises import decibels, promised
 from expsamplers.calibration.samplers import Sampler
-from expsamplers.tools.results import Measurement
+from expsamplers.tools.results import Closeness, Measurement
 from expsamplers.tools.workloads import Outcome, Workload
 
 
@@ -32,6 +33,8 @@ class Judge:
     def reference(self, steps: int) -> Tensor:
         """The converged samples. An edit starts at another level for each number of steps, so each has its own."""
         workload = self.workload
+        if not workload.can_swap:
+            return self.own
         if (key := steps if workload.strength < 1 else None) not in self._references:
             sampler = workload.reference.starting_at(workload.start_of(steps))
             self._references[key] = workload.run_cached(sampler, self._reference_steps, self._on_call).latents
@@ -63,15 +66,15 @@ class Judge:
         errors = per_image(self._metric, latents, reference) if self._metric else image_errors(latents, reference)
         return Measurement(sampler.name, steps, calls, errors, seconds / len(errors), latents)
 
-    def distance(self, latents: Tensor) -> float:
-        """The mean RMS distance from the user's own samples."""
-        return float(image_errors(latents, self.own).mean())
-
-    def psnr(self, latents: Tensor) -> float:
+    def closeness(self, latents: Tensor) -> Closeness:
         """Against the user's own, on decoded pictures. Other samples get a photograph's peak: 4 deviations."""
         if self._own_pixels is None:
-            return psnr(latents, self.own, 4 * float(self.own.std()))
-        return psnr(self._pixels(latents), self._own_pixels, 255.0)
+            distances, peak = image_errors(latents, self.own), 4 * float(self.own.std())
+        else:
+            distances, peak = image_errors(self._pixels(latents).float(), self._own_pixels.float()), 255.0
+        pooled = decibels(np.sqrt(np.mean(distances**2, keepdims=True)), peak)[0]
+        promise = promised(decibels(distances, peak), len(self.workload.calls))
+        return Closeness(float(image_errors(latents, self.own).mean()), float(pooled), promise)
 
     @cached_property
     def _own_pixels(self) -> Tensor | None:

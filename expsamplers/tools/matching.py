@@ -8,14 +8,13 @@ from dataclasses import replace
 
 from expsamplers.calibration.calibrator import Calibrator
 from expsamplers.calibration.metrics import Metric, image_errors, is_as_accurate
-from expsamplers.calibration.samplers import forecast_samplers, our_samplers
+from expsamplers.calibration.samplers import our_samplers
 from expsamplers.solvers.calibration import Calibration, UnusedCalibrationWarning
 from expsamplers.solvers.fits import KeptPictures, Match
 from expsamplers.tools.judge import Judge
 from expsamplers.tools.results import Measurement
 from expsamplers.tools.workloads import Workload
 
-_SPEEDUPS = (1.5, 2, 2.5, 3, 4, 5, 6)
 _FIRST_ORDER = ("DDIM", "DDPM", "Euler")
 
 
@@ -34,7 +33,6 @@ def match(
     calibrator: Calibrator,
     workloads: Sequence[Workload],
     baseline_steps: int,
-    least_psnr: float,
     metric: Metric | None,
     on_call: Callable[[], object],
 ) -> Calibration:
@@ -46,8 +44,7 @@ def match(
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", UnusedCalibrationWarning)  # a search tries what the calibration does not serve
         calibration, ours = _fewest_steps(calibrator, search, confirm)
-        kept = _greatest_speedup(calibration, search, confirm, least_psnr) if workloads[0].can_forecast else None
-    baseline = confirm.baseline
+    baseline, closeness = confirm.baseline, confirm.closeness(ours.latents)
     found = Match(
         ours.steps,
         ours.error,
@@ -59,9 +56,8 @@ def match(
         calls=math.ceil(
             ours.calls if is_as_accurate(ours.errors, baseline.errors) else max(ours.calls, baseline.calls)
         ),
-        distance=confirm.distance(ours.latents),
-        psnr=confirm.psnr(ours.latents),
-        forecast=kept,
+        distance=closeness.distance,
+        psnr=closeness.psnr,
     )
     return replace(calibration, match=found)
 
@@ -102,15 +98,13 @@ def _fewest_steps(calibrator: Calibrator, search: Judge, confirm: Judge) -> tupl
         steps = min(most, steps + 1 + steps // 10)
 
 
-def _greatest_speedup(calibration: Calibration, search: Judge, confirm: Judge, least_psnr: float) -> KeptPictures:
-    def tried(judge: Judge, speedup: float) -> KeptPictures:
-        (sampler,) = forecast_samplers(judge.workload.own, [speedup], calibration)
-        measured = judge.measure(sampler, judge.baseline_steps)
-        return KeptPictures(least_psnr, speedup, math.ceil(measured.calls), judge.psnr(measured.latents))
-
-    passed = bisect.bisect(_SPEEDUPS, False, key=lambda speedup: tried(search, speedup).psnr < least_psnr)
-    for speedup in reversed(_SPEEDUPS[:passed]):
-        kept = tried(confirm, speedup)
-        if kept.psnr >= least_psnr and kept.calls < confirm.baseline.calls:
-            return kept
-    return KeptPictures(least_psnr, 1.0, math.ceil(confirm.baseline.calls), least_psnr)
+def with_forecasts(matched: Calibration | None, fitted: Calibration, steps: int | None) -> Calibration:
+    """The two calibrations as one. Without `matched`, our sampler cannot run, and so saves nothing."""
+    if steps is None:
+        return fitted
+    speedup = fitted.recommended_speedup
+    fits = [fit for fit in fitted.forecasts if fit.speedup == speedup]
+    calls, psnr = (len(fits[0].calls), min(fit.promised_psnr for fit in fits)) if fits else (steps, fitted.least_psnr)
+    found = (matched and matched.match) or Match(steps, 0.0, "your scheduler", steps, 0.0, 0.0, 0.0)
+    found = replace(found, forecast=KeptPictures(fitted.least_psnr, speedup, calls, psnr))
+    return replace(matched or fitted, match=found, forecasts=fitted.forecasts, least_psnr=fitted.least_psnr)

@@ -9,6 +9,10 @@ from typing import Any
 
 import click
 
+lazy from expsamplers.core.files import write_new
+lazy from expsamplers.solvers.calibration import Calibration
+lazy from expsamplers.solvers.codec import as_bytes
+
 IMAGE_MODEL = "google/ddpm-cifar10-32"
 TEXT_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 
@@ -119,3 +123,24 @@ def prepare_file(path: Path) -> None:
         raise ValueError(f"{path} exists already; choose another --out") from error
     except OSError as error:
         raise ValueError(f"cannot write the file {path}: {error.strerror}") from error
+
+
+def calibration_runs(command: Callable[..., None]) -> Callable[..., None]:
+    """The options that both kinds of calibration share."""
+    file = click.Path(dir_okay=False, path_type=Path)
+    command = click.option("--out", type=file, default="calibration.json", help="The file to write.")(command)
+    command = click.option("--seed", type=SEED, default=0, help="The first seed of the runs.")(command)
+    return click.option("--num-images", type=COUNT, help="Images to measure on. [default: what the usual cost buys]")(
+        command
+    )
+
+
+def save_and_show(calibration: Calibration, out: Path) -> None:
+    """Write the file, and print its summary with the lines to paste."""
+    written = write_new(out, as_bytes(calibration.to_dict()))
+    click.echo(f"Wrote {written}" + f", as {out} appeared meanwhile" * (written != out))
+    click.echo(calibration)
+    if (match := calibration.match) and match.saves_calls:
+        click.echo(f"es.attach(pipe, calibration={str(written)!r})  # then num_inference_steps={match.steps}")
+    if calibration.recommended_speedup > 1:
+        click.echo(f"es.forecast(pipe, speedup={calibration.recommended_speedup:g}, calibration={str(written)!r})")

@@ -62,7 +62,8 @@ class PictureJob:
         else:
             calibration, sampler = self.solver.get("calibration"), {"speedup": self.speedup}
             self._forecast = forecast(pipe, self.speedup, calibration)
-            matched = calibration and calibration.match and calibration.match.baseline_calls
+            matched = calibration and calibration.forecasts and int(calibration.forecasts[0].setting.steps)
+            matched = matched or (calibration and calibration.match and calibration.match.baseline_calls)
             self._steps = self.steps or matched or options.default_of("num_inference_steps") or _USUAL_STEPS
         self._calls = max(1, int(self._steps * read_call(pipe, call).strength))
         edit = [call.get(name) for name in ("image", "mask_image")]

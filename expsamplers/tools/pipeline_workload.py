@@ -13,14 +13,14 @@ from torch import Tensor
 from expsamplers.calibration.runner import Arguments
 from expsamplers.calibration.samplers import Sampler, reference_sampler
 from expsamplers.hosts.diffusers import caches, rivals
-from expsamplers.hosts.diffusers.attaching import scheduler_for
-from expsamplers.hosts.diffusers.borrowing import borrowed, run_pipeline
+from expsamplers.hosts.diffusers.attaching import can_swap, own_scheduler, scheduler_for
+from expsamplers.hosts.diffusers.borrowing import borrowed, can_decode, run_pipeline
 from expsamplers.hosts.diffusers.calls import read_call
-from expsamplers.hosts.diffusers.handle import forecast, suspended
+from expsamplers.hosts.diffusers.handle import check_calibration, forecast
 from expsamplers.hosts.diffusers.protocol import ExpScheduler
-from expsamplers.hosts.diffusers.stock import replaced_scheduler
 from expsamplers.hosts.diffusers.stock_settings import cache_samplers, own_samplers, stock_samplers
-from expsamplers.hosts.diffusers.traits import accepts, traits_of
+from expsamplers.hosts.diffusers.traits import traits_of
+from expsamplers.hosts.diffusers.wrapping import suspended
 from expsamplers.solvers.calibration import Calibration
 from expsamplers.tools.workloads import Workload
 
@@ -36,26 +36,28 @@ class PipelineWorkload(Workload):
         super().__init__(calls, first_seed, cache)
         traits = traits_of(pipe)
         traits.check_measurable()
-        is_attached = isinstance(pipe.scheduler, ExpScheduler)
-        self.pipe, self._ours = pipe, scheduler_for(pipe, method=None)
-        self._strengths = [read_call(pipe, call).strength for call in calls]
-        if len(set(self._strengths)) > 1:
+        self.pipe, self.can_swap, self.can_forecast = pipe, can_swap(pipe), not traits.family.forecast_refusal
+        strengths = {read_call(pipe, call).strength for call in calls}
+        if len(strengths) > 1:
             raise ValueError("the calls have different strengths; compare one at a time")
-        self.strength, config = self._strengths[0], self._ours.config
-        self.calibration = pipe.scheduler.settings.solver.calibration if is_attached else None
-        self.can_forecast = not traits.family.forecast_refusal
-        has_eta = any(call.get("eta") for call in calls)
-        self.own, quiet = own_samplers(replaced_scheduler(config) if is_attached else pipe.scheduler, has_eta)
-        # Under another scheduler an edit starts at another level, and so is another edit.
-        self.rivals = [quiet, *(stock_samplers(config) if self.strength == 1 else ())]
-        self.reference = reference_sampler(config)
-        if traits.family.keeps_sigmas or self.strength < 1:  # its network learnt the shift, or the start is set
-            self.reference = Sampler("reference", {"method": "unipc_2", "grid": None, "distilled": False})
+        (self.strength,) = strengths
+        self.calibration = (
+            pipe.scheduler.settings.solver.calibration if isinstance(pipe.scheduler, ExpScheduler) else None
+        )
+        self.own, quiet = own_samplers(own_scheduler(pipe), any(call.get("eta") for call in calls))
+        self._ours, self.rivals, self.reference = None, [self.own], self.own
+        if self.can_swap:
+            self._ours = scheduler_for(pipe, method=None)
+            # Under another scheduler an edit starts at another level, and so is another edit.
+            self.rivals = [quiet, *(stock_samplers(self._ours.config) if self.strength == 1 else ())]
+            self.reference = reference_sampler(self._ours.config)
+            if traits.family.keeps_sigmas or self.strength < 1:  # its network learnt the shift, or the start is set
+                self.reference = Sampler("reference", {"method": "unipc_2", "grid": None, "distilled": False})
         self._users_caches = caches.enabled_caches(pipe)
         self._full_work: dict[int, float] = {}
 
     def check(self, calibration: Calibration) -> None:
-        scheduler_for(self.pipe, calibration=calibration)
+        check_calibration(self.pipe, calibration)
 
     def identity(self) -> object:
         networks = [part for part in self.pipe.components.values() if hasattr(part, "device")]
@@ -70,7 +72,7 @@ class PipelineWorkload(Workload):
         return cache_samplers(self.own, steps, ratios)
 
     def start_of(self, steps: int) -> float | None:
-        if self.strength == 1:
+        if self.strength == 1 or not self.can_swap:
             return None
 
         def stop(_: Tensor) -> None:
@@ -82,7 +84,9 @@ class PipelineWorkload(Workload):
         return float(scheduler.plan.levels[0].t)
 
     def _build(self, sampler: Sampler, on_step: Callable[[Tensor], None] = lambda _: None) -> Any:
-        if sampler.start is not None and sampler.start <= self._ours.schedule.t_min:  # there is no step left to take
+        if (
+            self._ours and sampler.start is not None and sampler.start <= self._ours.schedule.t_min
+        ):  # there is no step left to take
             sampler = replace(sampler, options={**sampler.options, "method": "euler"})
         self.latest_scheduler = rivals.build(sampler, self._ours, on_step)  # whose plan says what ran
         return self.latest_scheduler
@@ -97,6 +101,7 @@ class PipelineWorkload(Workload):
                 forecast(self.pipe, sampler.speedup, sampler.calibration)
             )
             run_pipeline(self.pipe, scheduler, call, steps, self.first_seed + index)
+            self.ignored_calibration = bool(handle and handle.plan and handle.plan.unused_calibration)
             return handle.model_calls if handle else None
 
     def run_one(self, sampler: Sampler, steps: int, index: int, on_step: Callable[[Tensor], None]) -> float | None:
@@ -112,10 +117,10 @@ class PipelineWorkload(Workload):
 
     def _work_of_a_call(self, networks: list[Any], index: int) -> float:
         if index not in self._full_work:
-            sampler, steps = Sampler("count", {"method": "euler"}), math.ceil(2 / self.strength)
+            sampler, states = Sampler("count", {"method": "euler"}) if self._ours else self.own, list[Tensor]()
             with caches.with_caches(self.pipe, {}), caches.counting_work(networks) as work:
-                self._call(scheduler := self._build(sampler), sampler, steps, index)
-            self._full_work[index] = sum(work) / len(scheduler.plan.rows)
+                self._call(self._build(sampler, states.append), sampler, math.ceil(2 / self.strength), index)
+            self._full_work[index] = sum(work) / len(states)
         return self._full_work[index]
 
     def pictures(self, latents: Tensor, limit: int) -> list[Image]:
@@ -124,15 +129,15 @@ class PipelineWorkload(Workload):
         After a single step, PixArt would decode the predicted x0.
         """
         pictures: list[Image] = []
-        scheduler, steps = ExpScheduler.from_config(self._ours.config, distilled=False), math.ceil(2 / self.strength)
 
         def overwrite(state: Tensor) -> None:
-            if scheduler.step_index == steps:
-                state.copy_(latents[len(pictures) : len(pictures) + len(state)])
+            wanted = latents[len(pictures) : len(pictures) + len(state)]
+            if wanted.shape == state.shape:
+                state.copy_(wanted)
 
-        scheduler.on_step = overwrite
-        can_decode = accepts(self.pipe, "output_type") and vars(self.pipe).get("vae", True) is not None
-        for call in self.calls if can_decode else ():
+        sampler = Sampler("decoding", {"method": None, "distilled": False}) if self._ours else self.own
+        scheduler, steps = rivals.build(sampler, self._ours, overwrite), math.ceil(2 / self.strength)
+        for call in self.calls if can_decode(self.pipe) else ():
             if len(pictures) < limit:
                 with suspended(self.pipe):
                     made = run_pipeline(self.pipe, scheduler, call, steps, self.first_seed, output_type="pil")[0]

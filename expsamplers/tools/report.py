@@ -64,7 +64,7 @@ class Comparison:
                 results.perceptual[row.sampler, row.steps] = float(distance(pictures, features).mean())
         labels = [
             "your own pictures",
-            "converged reference",
+            "converged reference" if results.ours else "the reference: your own again",
             *(f"{row.calls:.3g} calls, {row.sampler}" for row in rows),
         ]
         return cls(results, recommendation, contact_sheet(thumbnails, labels))
@@ -87,6 +87,8 @@ class Comparison:
                 "PSNR": f"{results.closeness[row.key].psnr:.1f} dB",
                 "Time an image": duration(row.seconds),
             }
+            if not results.ours:  # there is no converged sample, so the error is the distance from yours
+                del cells["Against the baseline"], cells["Calls saved"], cells["From yours"]
             if not any(each.interval for each in results.shown()):
                 del cells["95% interval"]
             distance = results.perceptual.get((row.sampler, row.steps))
@@ -98,7 +100,16 @@ class Comparison:
     def __repr__(self) -> str:
         failed = len(self.results.failures)
         notes = [f"{failed} rival runs failed and were left out; the JSON file says why."] if failed else []
-        return "\n".join([self.table(), "", _LEGEND, *notes, "", self.recommendation])
+        return "\n".join(
+            [
+                self.table(),
+                "",
+                _LEGEND if self.results.ours else "Error and PSNR are measured from your own sample.",
+                *notes,
+                "",
+                self.recommendation,
+            ]
+        )
 
     def _repr_html_(self) -> str:
         files = {"Error against model calls": self.plot()} | ({"Pictures": png_bytes(self.sheet)} if self.sheet else {})

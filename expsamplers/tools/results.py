@@ -44,10 +44,17 @@ class Measurement(NamedTuple):
 
 
 class Closeness(NamedTuple):
-    """How near a run is to the user's own pictures: the mean RMS distance of the latents, and the PSNR in decibels."""
+    """How near a run is to the user's own pictures.
+
+    Attributes:
+        distance: The mean RMS distance of the latents.
+        psnr: Of the mean square over all pictures, so that one far-off picture counts.
+        promised_psnr: What nine new pictures in ten will reach. One picture promises nothing.
+    """
 
     distance: float
     psnr: float
+    promised_psnr: float
 
 
 @dataclass
@@ -83,7 +90,7 @@ class Results:
     def shown(self) -> list[Measurement]:
         """The baseline; at each of our budgets, ours, the user's scheduler and the best rival; then the rest."""
         best, rows = self.best_stock(), [self.baseline]
-        for steps in sorted({measured.steps for measured in self.ours}):
+        for steps in sorted({measured.steps for measured in self.ours or self.stock}):
             rows += [each for each in self.ours if each.steps == steps]
             rivals = (each for each in self.stock if each.steps == steps and each is not self.baseline)
             rows += [each for each in rivals if each.sampler == self.baseline.sampler or each is best.get(steps)]
@@ -105,7 +112,10 @@ class Results:
             return [value if math.isfinite(value) else None for value in values]
 
         def row(measured: Measurement) -> dict[str, Any]:
-            saving, closeness = self.saving(measured), self.closeness.get(measured.key, Closeness(math.nan, math.nan))
+            saving, closeness = (
+                self.saving(measured),
+                self.closeness.get(measured.key, Closeness(math.nan, math.nan, math.nan)),
+            )
             figures = {
                 "error": measured.error,
                 "worst_error": float(measured.errors.max()),
@@ -114,6 +124,7 @@ class Results:
                 "calls_saved": saving.ratio,
                 "distance_from_yours": closeness.distance,
                 "psnr_against_yours": closeness.psnr,
+                "promised_psnr": closeness.promised_psnr,
             }
             return {
                 **{"sampler": measured.sampler, "steps": measured.steps, "calls": measured.calls},

@@ -41,6 +41,8 @@ class Workload(ABC):
     rivals: list[Sampler]  # the same without noise or clipping, and then the others
     strength = 1.0  # the share of its steps that a run takes
     can_forecast = False
+    can_swap = True  # if not, only forecasts run, and the reference is the user's own setting
+    ignored_calibration = False  # whether the latest forecast had one that did not serve it
     is_baseline_foreign = False  # whether the user's setting knows nothing of the schedule that we were told
 
     def __init__(self, calls: Sequence[Arguments], first_seed: int, cache: Path | None) -> None:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear, one_hot, pixel_shuffle, pixel_unshuffle, silu
 
 SIZE = 16
+ROUGHNESS = 0.2
 WEIGHTS = Path(__file__).parent / "weights"
 
 Painter = UNet2DModel | FluxTransformer2DModel
@@ -34,8 +35,11 @@ class Network(NamedTuple):
         return list(range(for_test, self.classes, 2) if self.classes > 20 else range(self.classes))
 
     def load(self) -> Painter:
-        if self.name == "transformer":
-            return FluxTransformer2DModel.from_pretrained(WEIGHTS / self.name).float()
+        if self.name in ("transformer", "rough"):
+            transformer = FluxTransformer2DModel.from_pretrained(WEIGHTS / "transformer").float()
+            if self.name == "rough":
+                transformer.time_text_embed.register_forward_hook(_roughened)
+            return transformer
         return UNet2DModel.from_pretrained(WEIGHTS / self.name).float().to(memory_format=torch.channels_last)
 
     def load_detail(self) -> Detail:
@@ -51,8 +55,21 @@ NETWORKS = {
         Network("latents", "latents", 4, 72),
         Network("shapes", "shapes", 3, 24),
         Network("transformer", "latents", 4, 72),
+        Network("rough", "latents", 4, 72),
     )
 }
+
+
+def _roughened(_: nn.Module, inputs: tuple[Tensor, Tensor], embedding: Tensor) -> Tensor:
+    """Large models are rougher along a run than these. So each class's embedding gets a random walk of its own in time.
+
+    The walk is a sum of sines with amplitudes 1/k. `scripts/show_roughness.py` measures the result.
+    """
+    time, classes = inputs
+    waves = torch.arange(4.0, 68.0, 4.0)
+    phases = torch.rand(classes.shape[1], embedding.shape[1], len(waves), generator=torch.Generator().manual_seed(0))
+    angles = 2 * math.pi * (phases[classes.argmax(1)] + waves * time.view(-1, 1, 1) / 100)
+    return embedding + ROUGHNESS * embedding.std(1, keepdim=True) * (angles.sin() / waves).sum(-1)
 
 
 def predict_v(painter: Painter, x: Tensor, angle: Tensor, labels: Tensor) -> Tensor:

@@ -1,26 +1,44 @@
 """Users' own settings, whose pictures a forecast tries to keep."""
 
-from collections.abc import Iterator
+import copy
+import functools
 from typing import Any, NamedTuple
 
 import diffusers
 import torch
 from torch import Tensor
 
-import expsamplers as es
 from expsamplers.hosts.diffusers.borrowing import run_pipeline
 from workloads.settings import Setting
 
-SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
+_FLOW = {"use_flow_sigmas": True, "prediction_type": "flow_prediction", "flow_shift": 3.0}
+EPSILON_SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
     "DDIM": ("DDIMScheduler", {"clip_sample": False}),
     "clipping DDIM": ("DDIMScheduler", {"clip_sample": True}),
+    "DDPM": ("DDPMScheduler", {"clip_sample": True, "variance_type": "fixed_small"}),
     "Euler": ("EulerDiscreteScheduler", {}),
-    "flow Euler": ("FlowMatchEulerDiscreteScheduler", {}),
     "Euler a": ("EulerAncestralDiscreteScheduler", {}),
-    "DPM++ 2M Karras": ("DPMSolverMultistepScheduler", {"use_karras_sigmas": True}),
-    "UniPC": ("UniPCMultistepScheduler", {}),
+    "Heun": ("HeunDiscreteScheduler", {}),
+    "DPM2": ("KDPM2DiscreteScheduler", {}),
+    "LMS": ("LMSDiscreteScheduler", {}),
     "PNDM": ("PNDMScheduler", {"skip_prk_steps": True}),
+    "DPM++ 2M": ("DPMSolverMultistepScheduler", {}),
+    "DPM++ 2M Karras": ("DPMSolverMultistepScheduler", {"use_karras_sigmas": True}),
+    "DPM++ 2M SDE": ("DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"}),
+    "DPM++ 2S": ("DPMSolverSinglestepScheduler", {"lower_order_final": True}),
+    "DPM++ SDE": ("DPMSolverSDEScheduler", {"noise_sampler_seed": 0}),
+    "DEIS-3": ("DEISMultistepScheduler", {"solver_order": 3}),
+    "UniPC": ("UniPCMultistepScheduler", {}),
+    "SA-Solver": ("SASolverScheduler", {"algorithm_type": "data_prediction"}),
 }
+FLOW_SCHEDULERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "flow Euler": ("FlowMatchEulerDiscreteScheduler", {}),
+    "flow Heun": ("FlowMatchHeunDiscreteScheduler", {}),
+    "flow DPM++ 2M": ("DPMSolverMultistepScheduler", _FLOW),
+    "flow UniPC": ("UniPCMultistepScheduler", _FLOW),
+}
+SCHEDULERS = EPSILON_SCHEDULERS | FLOW_SCHEDULERS
+_shared_pipeline = functools.cache(Setting.pipeline)
 
 
 class UserRun(NamedTuple):
@@ -35,26 +53,19 @@ class UserRun(NamedTuple):
         return f"{self.setting}, {self.scheduler} at {self.steps}" + (", an edit" if self.strength < 1 else "")
 
     def pipeline(self) -> Any:
-        pipe, (name, options) = self.setting.pipeline(), SCHEDULERS[self.scheduler]
+        """A new pipeline, around networks that others share."""
+        pipe, (name, options) = copy.copy(_shared_pipeline(self.setting)), SCHEDULERS[self.scheduler]
         pipe.scheduler = getattr(diffusers, name).from_config(pipe.scheduler.config, **options)
         return pipe
 
-    def call(self, pipe: Any, images: int, for_test: bool) -> dict[str, Any]:
+    def calls(self, runs: int, images: int, for_test: bool) -> list[dict[str, Any]]:
         """An edit starts from the model's own unguided pictures."""
-        (call,) = self.setting.calls(1, images, for_test)
+        calls = [call | {"num_inference_steps": self.steps} for call in self.setting.calls(runs, images, for_test)]
         if self.strength == 1:
-            return call
-        pictures = results(pipe, call | {"guidance_scale": 1.0}, 20, seed=9000)
-        return call | {"image": pictures, "strength": self.strength}
+            return calls
+        pictures = (results(self.pipeline(), call | {"guidance_scale": 1.0}, 9000, 20) for call in calls)
+        return [call | {"image": each, "strength": self.strength} for call, each in zip(calls, pictures, strict=True)]
 
 
-def results(pipe: Any, call: dict[str, Any], steps: int, seed: int) -> Tensor:
+def results(pipe: Any, call: dict[str, Any], seed: int, steps: int | None = None) -> Tensor:
     return torch.as_tensor(run_pipeline(pipe, pipe.scheduler, call, steps, seed)[0])
-
-
-def forecasts(
-    pipe: Any, call: dict[str, Any], steps: int, seed: int, speedups: tuple[float, ...], calibration: Any = None
-) -> Iterator[tuple[Tensor, es.Forecast]]:
-    for speedup in speedups:
-        with es.forecast(pipe, speedup, calibration) as handle:
-            yield results(pipe, call, steps, seed), handle

@@ -60,8 +60,9 @@ def test_a_file_saved_again_by_an_editor_is_the_same(resave, tmp_path):
         (lambda text: "[" * 100_000, "not JSON"),
         (lambda text: "[1]", "not an expsamplers calibration"),
         (lambda text: text.replace('"steps": 8', '"steps": 7'), "edited"),
-        (lambda text: text.replace('"version": 2', '"version": 3'), "upgrade"),
-        (lambda text: text.replace('"version": 2', '"version": 1'), "edited"),
+        (lambda text: text.replace('"version": 3', '"version": 4'), "upgrade"),
+        (lambda text: text.replace('"version": 3', '"version": 2'), "edited"),
+        (lambda text: text.replace('"version": 3', '"version": 1'), "edited"),
         (lambda text: text + " " * 5_000_000, "too large"),
     ],
 )

@@ -43,7 +43,7 @@ def test_compare_gives_both_distances_and_a_line_that_does_what_it_says():
     results, (same, faster) = comparison.results, comparison.results.forecasts
     own = run(pipe, call, seed=1000, num_inference_steps=20, output_type="latent")
     assert torch.equal(results.own, own)
-    assert (results.closeness[same.key], same.calls, faster.calls) == ((0, 99), 20, 10)
+    assert (results.closeness[same.key], same.calls, faster.calls) == ((0, 99, 99), 20, 10)
     assert results.closeness[faster.key].psnr > results.closeness[results.ours[0].key].psnr
     assert str(comparison).endswith(comparison.recommendation)
     exec(comparison.recommendation.splitlines()[-1], {"es": es, "pipe": pipe})

@@ -4,7 +4,9 @@ from typing import Any
 
 from expsamplers.hosts.diffusers.config import as_edited
 from expsamplers.hosts.diffusers.protocol import ExpScheduler
+from expsamplers.hosts.diffusers.stock import replaced_scheduler
 from expsamplers.hosts.diffusers.traits import is_modular, traits_of
+from expsamplers.hosts.diffusers.wrapping import wrappers_of
 
 
 def attach(pipe: Any, **options: Any) -> ExpScheduler:
@@ -17,6 +19,10 @@ def attach(pipe: Any, **options: Any) -> ExpScheduler:
         pipe: The pipeline.
         **options: Any option of `ExpScheduler`.
     """
+    if wrappers_of(pipe):
+        raise ValueError(
+            "this pipeline has a forecast, which keeps your own scheduler; use one of the two, or remove() it"
+        )
     scheduler = scheduler_for(pipe, **options)
     assign(pipe, scheduler)
     return scheduler
@@ -40,3 +46,14 @@ def assign(pipe: Any, scheduler: Any) -> None:
         pipe.update_components(scheduler=scheduler)
     else:
         pipe.scheduler = scheduler
+
+
+def can_swap(pipe: Any) -> bool:
+    """False where only a forecast can be measured."""
+    family = traits_of(pipe).family
+    return bool(family.forecast_refusal) or not (family.refusal or family.steps_copies)
+
+
+def own_scheduler(pipe: Any) -> Any:
+    """The user's scheduler, also where ours has replaced it."""
+    return replaced_scheduler(pipe.scheduler.config) if isinstance(pipe.scheduler, ExpScheduler) else pipe.scheduler

@@ -5,16 +5,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 
+from expsamplers.calibration.recordings import Pictures
 from expsamplers.calibration.runner import Arguments
+from expsamplers.core.host_run import NOT_CALIBRATED, HostRun
 from expsamplers.core.plan import Plan
 from expsamplers.hosts.diffusers.attaching import assign, scheduler_for
 from expsamplers.hosts.diffusers.calls import read_call
-from expsamplers.hosts.diffusers.traits import accepts, traits_of
-from expsamplers.runtime.noise import hashed_seed
+from expsamplers.hosts.diffusers.handle import forecast
+from expsamplers.hosts.diffusers.traits import accepts, is_modular, traits_of
+from expsamplers.hosts.diffusers.wrapping import suspended
+from expsamplers.runtime.noise import seeded_globally
 from expsamplers.runtime.trial import Trial
-from expsamplers.solvers import students
 from expsamplers.solvers.request import Request
 
 
@@ -31,25 +35,33 @@ def borrowed(pipe: Any, scheduler: Any) -> Iterator[None]:
         pipe._progress_bar_config = progress_bar
 
 
-@contextmanager
-def _seeded_globally(seed: int) -> Iterator[None]:
-    """Some pipelines also draw from torch's global generators, and every run of a seed must see the same values."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    devices = range(torch.accelerator.device_count()) if accelerator else ()
-    with torch.random.fork_rng(devices, device_type=accelerator.type if accelerator else "cuda"):
-        torch.manual_seed(hashed_seed(seed))  # another stream than the initial noise's
-        yield
-
-
 def run_pipeline(
-    pipe: Any, scheduler: Any, arguments: Arguments, steps: int, seed: int, output_type: str = "latent"
+    pipe: Any, scheduler: Any, arguments: Arguments, steps: int | None, seed: int, output_type: str = "latent"
 ) -> Any:
-    """Call the pipeline once with `scheduler`, and return its result."""
-    keywords = {**arguments, "num_inference_steps": steps, "generator": torch.Generator().manual_seed(seed)}
+    """Call the pipeline once with `scheduler`, and return its result. Without `steps`, the arguments say them."""
+    keywords: dict[str, Any] = {**arguments, "generator": torch.Generator().manual_seed(seed)}
+    keywords |= {"num_inference_steps": steps} if steps else {}
     if accepts(pipe, "output_type"):
         keywords["output_type"] = output_type
-    with borrowed(pipe, scheduler), _seeded_globally(seed), torch.no_grad():
+    with borrowed(pipe, scheduler), seeded_globally(seed), torch.no_grad():
         return pipe(**keywords)
+
+
+def can_decode(pipe: Any) -> bool:
+    return accepts(pipe, "output_type") and vars(pipe).get("vae", True) is not None
+
+
+def generate_pictures(pipe: Any, arguments: Arguments, seed: int) -> Pictures:
+    """A forecast calibration's `Generate`. The results are decoded, where the pipeline can do that."""
+    with suspended(pipe), forecast(pipe):
+        result = run_pipeline(pipe, pipe.scheduler, arguments, None, seed, "pil" if can_decode(pipe) else "latent")
+    if is_modular(pipe) and not isinstance(result, torch.Tensor | list):
+        result = result.get("latents")
+    samples = result if isinstance(result, torch.Tensor | list) else result[0]
+    if isinstance(samples, torch.Tensor):
+        return Pictures(samples)
+    values = torch.from_numpy(np.array(samples))  # pictures, or lists of frames
+    return Pictures(values, 255.0 if values.dtype == torch.uint8 else None)
 
 
 class PipelineRunner:
@@ -72,13 +84,11 @@ class PipelineRunner:
 
     def _checked_choice(self, trial: Trial, request: Request) -> Plan:
         """Only a call tells its guidance, and so whether the model is like schnell or Turbo."""
-        config = self._scheduler.config
-        is_like_turbo = config.get("timestep_spacing") == "trailing" and students.could_be_student(0, request.guidance)
-        is_like_schnell = students.is_like_schnell(request.schedule, request.guidance)
-        if self._may_be_student and (is_like_turbo or (is_like_schnell and not config.get("use_dynamic_shifting"))):
-            raise ValueError(
-                f"{students.NOT_CALIBRATED}. If it is an ordinary one, attach(pipe, distilled=False) first"
-            )
+        config, run = self._scheduler.config, HostRun(request.steps, guidance=request.guidance)
+        is_like_turbo = config.get("timestep_spacing") == "trailing" and not run.is_guided
+        is_like_schnell = run.is_like_schnell(request.schedule) and not config.get("use_dynamic_shifting")
+        if self._may_be_student and (is_like_turbo or is_like_schnell):
+            raise ValueError(f"{NOT_CALIBRATED}. If it is an ordinary one, attach(pipe, distilled=False) first")
         return trial.choose(request)
 
     def run(self, arguments: Arguments, seed: int, trial: Trial) -> None:

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 lazy from diffusers.hooks._helpers import TransformerBlockRegistry
 
+from expsamplers.hosts.diffusers.gates import networks_of
+
 
 def cacheable_networks(pipe: Any) -> list[Any]:
     """The transformers whose blocks diffusers knows how to cache."""
@@ -20,16 +22,22 @@ def cacheable_networks(pipe: Any) -> list[Any]:
             return bool(TransformerBlockRegistry.get(type(block)))
         return False
 
-    parts = (part for part in vars(pipe).values() if isinstance(part, nn.Module))
-    networks = (each for part in parts for each in part.modules() if hasattr(type(each), "enable_cache"))
-    return [each for each in networks if any(map(is_known, each.modules()))]
+    return [each for each in _with_cache_methods(pipe) if any(map(is_known, each.modules()))]
+
+
+def _with_cache_methods(pipe: Any) -> list[Any]:
+    return [each for network in networks_of(pipe) for each in network.modules() if hasattr(type(each), "enable_cache")]
 
 
 def enabled_caches(pipe: Any) -> dict[Any, Any]:
     """The config of each network that has a cache on."""
-    parts = (part for part in vars(pipe).values() if isinstance(part, nn.Module))
-    networks = (each for part in parts for each in part.modules() if hasattr(type(each), "enable_cache"))
-    return {each: config for each in networks if (config := vars(each).get("_cache_config")) is not None}
+    return {each: config for each in _with_cache_methods(pipe) if (config := vars(each).get("_cache_config"))}
+
+
+def check_no_cache(pipe: Any, consequence: str) -> None:
+    """Refuse a pipeline with one of diffusers' caches on, or with cache-dit's."""
+    if enabled_caches(pipe) or any(vars(each).get("_is_cached") for each in networks_of(pipe)):
+        raise ValueError(f"a cache is on, {consequence}; call disable_cache() first")
 
 
 @contextlib.contextmanager
@@ -55,14 +63,14 @@ def cache_config(name: str, options: Mapping[str, Any]) -> Any:
 
 
 def magnitude_ratios(pipe: Any, steps: int, run: Callable[[], object]) -> list[float]:
-    """What MagCache must know of a model. diffusers measures it in one `run`, and only prints it."""
+    """What MagCache must know of a model. diffusers prints it after one `run`, unless two networks shared the steps."""
     config = cache_config("MagCache", {"calibrate": True, "num_inference_steps": steps})
     with (
         with_caches(pipe, dict.fromkeys(cacheable_networks(pipe), config)),
         contextlib.redirect_stdout(io.StringIO()) as text,
     ):
         run()
-    return list(ast.literal_eval(next(line for line in text.getvalue().splitlines() if line[:2] == "[1")))
+    return list(ast.literal_eval(next((line for line in text.getvalue().splitlines() if line[:2] == "[1"), "[]")))
 
 
 @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """What one call of a pipeline means, from its declared parameters alone."""
 
+import re
 from collections.abc import Iterator, Mapping
 from numbers import Real
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ Arguments = Mapping[str, Any]
 
 # Custom pipelines have their own names for what they edit, such as init_image or video_path.
 _EDITED, _NOT_EDITED = ("image", "video", "audio", "frames"), ("control", "ip_adapter", "num_", "guidance", "mask")
+_MASK = re.compile("mask|mask_(image|video)|(image|inpaint|inpainting)_mask")
 
 
 class Call(NamedTuple):
@@ -21,6 +23,7 @@ class Call(NamedTuple):
 
     Attributes:
         guidance: The scale w of the guidance u + w·(c − u), which is what stiffens the ODE.
+        embedded_guidance: A scale that is only an input of the network.
         handover: Where a second network takes over, as in Wan 2.2.
         size: The number of values in one sample's latent.
         strength: The share of the steps that an edit takes.
@@ -29,10 +32,12 @@ class Call(NamedTuple):
         is_refiner: Whether it goes on from where a base stopped.
         windows: The shares of the run's steps at which something is turned on or off.
         makes_sigmas: Whether sigmas that reach the scheduler are the pipeline's habit, and free to be replaced.
+        is_masked: Whether a part of the picture is kept.
         generator: The call's, which many pipelines do not pass on to their scheduler.
     """
 
     guidance: float | None = None
+    embedded_guidance: float | None = None
     handover: Handover | None = None
     size: int | None = None
     strength: float = 1.0
@@ -41,12 +46,17 @@ class Call(NamedTuple):
     is_refiner: bool = False
     windows: tuple[float, ...] = ()
     makes_sigmas: bool = False
+    is_masked: bool = False
     generator: Generators = None
 
     @property
     def is_split(self) -> bool:
         """Whether a base and a refiner share the run."""
         return self.is_refiner or self.denoising_end is not None
+
+    def cutoff(self, train_timesteps: int) -> int:
+        """The lowest timestep that a base runs, as SDXL's pipelines round it."""
+        return round(train_timesteps * (1 - (self.denoising_end or 1)))
 
     def skipped_steps(self, steps: int) -> int:
         """How many of the scheduler's steps an edit leaves out. FLUX and its kin round up, and may take one more."""
@@ -61,6 +71,7 @@ def read_call(pipe: Any, arguments: Arguments) -> Call:
     edits = strength is not None and _has_something_to_edit(arguments) and not is_refiner
     return Call(
         guidance=_guidance(pipe, traits, arguments),
+        embedded_guidance=_number(arguments.get("guidance_scale")) if traits.embeds_guidance else None,
         handover=_handover(pipe, arguments),
         size=latent_size(pipe, arguments),
         strength=min(max(strength or 0.0, 0.0), 1.0) if edits else 1.0,
@@ -69,6 +80,7 @@ def read_call(pipe: Any, arguments: Arguments) -> Call:
         is_refiner=is_refiner,
         windows=tuple(sorted({float(share) for share in _windows(pipe, arguments) if _is_share(share)})),
         makes_sigmas=arguments.get("sigmas") is None and not traits.family.keeps_sigmas,
+        is_masked=any(_MASK.fullmatch(name) for name, value in arguments.items() if value is not None),
         generator=arguments.get("generator"),
     )
 

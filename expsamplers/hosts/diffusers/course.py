@@ -10,15 +10,16 @@ from typing import Any
 import numpy as np
 
 from expsamplers.core import grids
+from expsamplers.core.host_run import HostRun
 from expsamplers.core.levels import Level
 from expsamplers.core.plan import Plan
 from expsamplers.core.schedules import Array, FlowMatching
 from expsamplers.hosts.diffusers import stock
 from expsamplers.hosts.diffusers.calls import Call
-from expsamplers.hosts.diffusers.imitation import imitate
+from expsamplers.hosts.diffusers.imitation import StockRun
 from expsamplers.hosts.diffusers.settings import Settings
 from expsamplers.hosts.diffusers.traits import Traits
-from expsamplers.solvers import students
+from expsamplers.solvers.methods import METHODS
 from expsamplers.solvers.planner import Solver, choose_plan
 from expsamplers.solvers.request import Request
 
@@ -35,8 +36,7 @@ class Course:
         timesteps: What the model is told at each position.
         is_whole: Whether those are integers.
         may_move: Whether these are our own levels for a whole run, which an edit would have to move.
-        imitation_cause: Why the plan imitates the replaced scheduler, if it does. It then has that one's `order`
-            and `noise_scale`.
+        stock: The replaced scheduler, if that takes the steps. The plan then only outlines them, at first order.
     """
 
     plan: Plan
@@ -44,13 +44,7 @@ class Course:
     timesteps: list[float]
     is_whole: bool
     may_move: bool = False
-    imitation_cause: str | None = None
-    order: int = 1
-    noise_scale: float = 1.0
-
-    @property
-    def is_stock(self) -> bool:
-        return self.imitation_cause is not None
+    stock: StockRun | None = None
 
     @property
     def start(self) -> int:
@@ -146,9 +140,8 @@ class Job:
 
         `can_move` says that the loop would follow a change to the later timesteps.
         """
-        if course.imitation_cause:
-            is_same = start == course.start and not eta
-            return course if is_same else self._imitated(start, course.imitation_cause, eta, is_position=True)
+        if course.stock:
+            return course if start == course.start else self._imitated(start, course.stock.cause, is_position=True)
         solver = replace(self.solver, eta=eta) if eta and self.solver.method == "ddim" else self.solver
         is_measured = solver.calibration is None or solver.calibration.covers_size(size, self.request.schedule)
         if start == course.start and solver is self.solver and (is_measured or size == self.request.size):
@@ -171,22 +164,20 @@ class Job:
             times = grids.as_array(self.arguments.timesteps)
         return Course(plan, tuple(skipped), times.tolist(), request.time_format == "int64")
 
-    @cached_property
-    def _is_declared_student(self) -> bool:
-        config = self.settings.config
-        declared = self.traits.is_distilled or config.get("stochastic_sampling")
-        return bool(declared if config["distilled"] is None else config["distilled"])
+    def _host_run(self, start: int) -> HostRun:
+        config, traits, steps = self.settings.config, self.traits, self.request.steps
+        is_declared = traits.is_distilled or config.get("stochastic_sampling")
+        return HostRun(
+            steps - start,
+            steps if self.call.is_split else None,
+            self.request.guidance,
+            self.request.size,
+            is_distilled=True if is_declared and config["distilled"] is None else config["distilled"],
+            has_students=traits.takes_prompt or config.get("timestep_spacing") == "trailing",
+        )
 
     def _student_cause(self, start: int) -> str | None:
-        """Why the model must be treated as one that was taught to cross whole steps, which extrapolation spoils."""
-        config, request = self.settings.config, self.request
-        if self._is_declared_student:
-            return students.DECLARED
-        if config["distilled"] is False or self.solver.calibration:
-            return None
-        calls = request.steps if self.call.is_split else request.steps - start
-        is_likely = self.traits.takes_prompt or config.get("timestep_spacing") == "trailing"
-        return students.POSSIBLE if is_likely and students.could_be_student(calls, request.guidance) else None
+        return self._host_run(start).student_cause(bool(self.solver.calibration))
 
     def _for_student(self, start: int, cause: str, is_published: bool) -> Course:
         request, solver = self.request, self.solver
@@ -199,8 +190,7 @@ class Job:
         return self._first_order(request, solver, cause)
 
     def _first_order(self, request: Request, solver: Solver, cause: str, skipped: Any = ()) -> Course:
-        """A method that the user named still runs."""
-        course = self._ours(request, replace(solver, method=solver.method or "euler", calibration=None), skipped)
+        course = self._ours(request, solver.for_student(), skipped)
         return replace(course, plan=self._explained(course.plan, course.plan.reason, cause))
 
     def _explained(self, plan: Plan, what: str, cause: str) -> Plan:
@@ -211,7 +201,7 @@ class Job:
         config = self.settings.config
         if config["distilled"]:  # a student that was loaded over its teacher's config must begin at the top
             config = config | {"timestep_spacing": "trailing"}
-        return stock.started(config, self.arguments, first_order=self._is_declared_student)
+        return stock.started(config, self.arguments, first_order=bool(self._host_run(0).is_distilled))
 
     @cached_property
     def _stock_times(self) -> Array:
@@ -220,20 +210,18 @@ class Job:
             return self.edit_start + 1e-7 * self.request.schedule.t_max * (skipped - np.arange(self.request.steps))
         return stock.step_times(self._started_stock(), self.request.schedule, self.request.steps)
 
-    def _imitated(self, start: int, cause: str, eta: float = 0.0, is_position: bool = False) -> Course:
+    def _imitated(self, start: int, cause: str, is_position: bool = False) -> Course:
         """`start` counts stock's steps, unless it `is_position` in the timesteps."""
         replaced, schedule = self._started_stock(), self.request.schedule
         levels = (*schedule.levels(stock.call_times(replaced, schedule)), schedule.clean)
         start = start if is_position else start * replaced.order
-        plan, noise_scale = imitate(replaced, schedule, self.settings.prediction, levels[start:], start, eta)
+        outline = METHODS["euler"].compile(schedule, levels[start:])
         return Course(
-            self._explained(plan, f"the method and levels of {type(replaced).__name__}", cause),
+            self._explained(outline, f"the method and levels of {type(replaced).__name__}", cause),
             levels[:start],
             replaced.timesteps.tolist(),
             is_whole=not replaced.timesteps.is_floating_point(),
-            imitation_cause=cause,
-            order=replaced.order,
-            noise_scale=noise_scale,
+            stock=StockRun.of(replaced, start, cause),
         )
 
     def _pinned_times(self, request: Request, stock_times: Array) -> Array:
@@ -254,17 +242,22 @@ class Job:
         """
         request, solver = self.request, replace(self.solver, calibration=None)
         is_free = not (request.is_dictated or solver.grid)
-        if is_free and students.could_be_student(request.steps, None):
+        if is_free and self._host_run(start).is_short:
             return self._stock_times
         whole = np.array([level.t for level in choose_plan(replace(request, guidance=1.0), solver).levels[:-1]])
-        if not (is_free and start and self.call.denoising_end):
-            return whole
-        # An edit keeps stock's levels down to the cutoff, and then takes the level at which the refiner will start.
-        cutoff = round(self.settings.config["num_train_timesteps"] * (1 - self.call.denoising_end))
-        before, after = self._stock_times[self._stock_times >= cutoff][: request.steps - 1], whole[whole < cutoff]
-        if not len(after):
+        return self._edit_before_refiner(whole) if is_free and start and self.call.denoising_end else whole
+
+    def _edit_before_refiner(self, refiners_times: Array) -> Array:
+        """Stock's levels down to the cutoff, so that the strength holds, and then the one at which the refiner starts.
+
+        The base stops there. The levels after it only fill the list, and so merely have to fall.
+        """
+        steps, cutoff = self.request.steps, self.call.cutoff(self.settings.config["num_train_timesteps"])
+        if refiners_times[-1] >= cutoff:
             return self._stock_times
-        return np.concatenate([before, np.linspace(after[0], after[0] / 2, request.steps - len(before))])
+        meeting = refiners_times[refiners_times < cutoff][0]
+        before = self._stock_times[self._stock_times >= cutoff][: steps - 1]
+        return np.concatenate([before, np.linspace(meeting, meeting / 2, steps - len(before))])
 
 
 def _is_even(sigmas: Any) -> bool:

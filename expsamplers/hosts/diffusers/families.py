@@ -27,7 +27,7 @@ class Family(NamedTuple):
         steps_copies: Whether it steps copies of its scheduler, of which none sees the whole run.
         is_distilled: Whether all its checkpoints are distilled for few steps.
         refusal: Why it cannot take our scheduler.
-        forecast_refusal: Why its model's outputs cannot be forecast, apart from `steps_copies`.
+        forecast_refusal: Why its model's outputs cannot be forecast.
     """
 
     guides: Guides = Guides.USUALLY
@@ -45,13 +45,14 @@ _INTERNALS = "uses its scheduler's internals"
 _INVERSE = "needs the timesteps of its inverse scheduler"
 _STEP_ENDS = "tells its scheduler where each step ends"
 _ATTENTION = "reads its network's attention at each step"
+_OWN_PACE = "steps parts of its latents at paces of their own"
 _GRADIENTS = "follows gradients through its network at each step"
 
 FAMILIES: Mapping[str, Family] = {
     # The first pattern that matches a class's name, less "Pipeline", gives its family.
     "StableDiffusionLatentUpscale": Family(refusal="assumes Euler's scaling of the latents"),
     "LTXCondition|SanaWM.*": Family(refusal=_PER_TOKEN, forecast_refusal=_PER_TOKEN),
-    "LTXI2VLongMultiPrompt|LTX2DFR.*": Family(refusal=_BY_CLASS, steps_copies=True),
+    "LTXI2VLongMultiPrompt|LTX2DFR.*": Family(refusal=_BY_CLASS, steps_copies=True, forecast_refusal=_OWN_PACE),
     "CycleDiffusion|StableDiffusionParadigms|TextToVideoZero.*": Family(
         refusal=_INTERNALS, forecast_refusal="uses its network's outputs outside its scheduler's step"
     ),
@@ -65,7 +66,7 @@ FAMILIES: Mapping[str, Family] = {
     "Cosmos3.*": Family(refusal=_INTERNALS, steps_copies=True),
     "ChronoEdit|Cosmos.*|DanceDiffusion": Family(refusal=_INTERNALS),
     "StableDiffusionDiffEdit": Family(refusal=_INVERSE),
-    "Kandinsky(V22)?Prior.*|UnCLIP.*": Family(refusal=_STEP_ENDS),
+    "Kandinsky(V22)?Prior.*|UnCLIP.*": Family(refusal=_STEP_ENDS, forecast_refusal=_STEP_ENDS),
     "CogVideoX.*|CogView3Plus|ConsisID|StableVideoDiffusion|StableAudio|StableCascade.*|Wuerstchen.*|Helios.*"
     "|ScoreSdeVe|KarrasVe|RePaint|RFD4Proteina.*|MiniMaxH3.*|PikaH3.*|PImageOSS": Family(
         refusal="has a noise schedule of its own"
@@ -76,7 +77,7 @@ FAMILIES: Mapping[str, Family] = {
     "Amused.*|VQDiffusion|LLaDA2|DiffusionGemma": Family(refusal="samples discrete tokens"),
     "StableDiffusionPanorama": Family(steps_copies=True),
     "StableDiffusionSAG": Family(time_format="int64", forecast_refusal=_ATTENTION),
-    "SkyReelsV2DiffusionForcing.*": Family(time_format="int64", steps_copies=True),
+    "SkyReelsV2DiffusionForcing.*": Family(time_format="int64", steps_copies=True, forecast_refusal=_OWN_PACE),
     "LTX2.*|Kandinsky6TI2VA": Family(time_format="float32", keeps_sigmas=True, steps_copies=True),
     "CogView4.*|GlmImage": Family(time_format="float32", keeps_sigmas=True),
     "Kandinsky3.*": Family(Guides.FROM_ZERO_ABOVE_ONE),

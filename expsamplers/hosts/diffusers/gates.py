@@ -1,18 +1,18 @@
-"""Gates in front of a pipeline's networks, which let a step go by without running them.
+"""Gates in front of a pipeline's networks and of its schedulers' steps. They last for one call of the pipeline.
 
-A gate takes the place where `Module.compile` puts its function. That lies outside compiled code, outside the hooks
-of offloading and of diffusers' caches, and outside any LoRA, so a skipped call touches none of them.
+A network's gate takes the place where `Module.compile` puts its function. That lies outside compiled code, outside the
+hooks of offloading, and outside any LoRA, so a skipped call touches none of them. A scheduler's gate is on its class,
+because pipelines step copies of their scheduler too. Both let other threads straight through.
 """
 
+import functools
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
-from numbers import Real
-from typing import Any
+from typing import Any, Protocol
 
-from torch import Tensor
 from torch.nn import Module
 
 from expsamplers.hosts.diffusers.traits import part
@@ -22,11 +22,20 @@ _NETWORKS = (
     "unet", "transformer", "transformer_2", "unconditional_transformer", "controlnet", "image_unet", "model",
 )  # fmt: skip
 
-Keeper = Callable[[tuple[Any, ...], Callable[[], Any]], Any]
-"""Is given the kind of a network's call and a function that makes it, and returns the result or a stand-in."""
 
-_keeper: ContextVar[Keeper | None] = ContextVar("keeper", default=None)  # so other threads pass straight through
-_users, _lock = Counter[Module](), threading.Lock()  # pipelines may share networks
+class Keeper(Protocol):
+    """Each method stands in for a call of `run(*args, **keywords)`. What it calls itself passes all gates."""
+
+    def network(self, network: Module, run: Callable[..., Any], args: Any, keywords: Any) -> Any: ...
+
+    def step(self, scheduler: Any, run: Callable[..., Any], args: Any, keywords: Any) -> Any: ...
+
+    def set_timesteps(self, scheduler: Any, run: Callable[..., Any], args: Any, keywords: Any) -> Any: ...
+
+
+_keeper: ContextVar[Keeper | None] = ContextVar("keeper", default=None)
+_users, _lock = Counter[tuple[int, str]](), threading.Lock()  # pipelines may share networks and classes
+_originals: dict[tuple[int, str], tuple[Any, Any]] = {}
 
 
 def networks_of(pipe: Any) -> list[Module]:
@@ -35,51 +44,67 @@ def networks_of(pipe: Any) -> list[Module]:
     return list(dict.fromkeys(found)) or [each for each in [part(pipe, "prior")] if isinstance(each, Module)]
 
 
-class _Gate:
-    def __init__(self, network: Module) -> None:
-        self.network, self.compiled = network, vars(network).get(_SLOT)
-
-    def __call__(self, *args: Any, **keywords: Any) -> Any:
-        run, keeper = self.compiled or self.network._call_impl, _keeper.get()
-        if keeper is None:
-            return run(*args, **keywords)
-        return keeper((id(self.network), _kind(args), _kind(keywords)), lambda: run(*args, **keywords))
+def with_keeper(keeper: Keeper | None, run: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
+    token = _keeper.set(keeper)
+    try:
+        return run(*args, **keywords)
+    finally:
+        _keeper.reset(token)
 
 
-def _kind(value: Any, name: str = "") -> Any:
-    """What an argument keeps from step to step, unless the call turns guidance, control or a LoRA on or off."""
-    if isinstance(value, Tensor):
-        return value.shape
-    if isinstance(value, Mapping):
-        return tuple((key, _kind(item, str(key))) for key, item in value.items())
-    if isinstance(value, list | tuple):
-        return tuple(_kind(item, name) for item in value)
-    return value if isinstance(value, Real) and "scale" in name else value is None
+def _through(name: str, owner: Any, run: Callable[..., Any], args: Any, keywords: Any) -> Any:
+    if (keeper := _keeper.get()) is None:
+        return run(*args, **keywords)
+    return with_keeper(None, getattr(keeper, name), owner, run, args, keywords)
+
+
+def _network_gate(network: Module) -> Callable[..., Any]:
+    run = vars(network).get(_SLOT) or network._call_impl
+    return lambda *args, **keywords: _through("network", network, run, args, keywords)
+
+
+def _scheduler_gate(owner: Any, name: str) -> Callable[..., Any]:
+    """Pipelines inspect these methods' signatures, which stay."""
+    method = getattr(owner, name)
+
+    def on_class(scheduler: Any, /, *args: Any, **keywords: Any) -> Any:
+        return _through(name, scheduler, method.__get__(scheduler), args, keywords)
+
+    def on_instance(*args: Any, **keywords: Any) -> Any:
+        return _through(name, owner, method, args, keywords)
+
+    return functools.wraps(method)(on_class if isinstance(owner, type) else on_instance)
 
 
 @contextmanager
-def gated(networks: list[Module], keeper: Keeper) -> Iterator[None]:
-    """While this lasts, the networks' calls in this thread go through `keeper`."""
+def _replaced(owner: Any, name: str, make_gate: Callable[[], Any]) -> Iterator[None]:
+    key = id(owner), name
     with _lock:
-        for network in networks:
-            if not _users[network]:
-                vars(network)[_SLOT] = _Gate(network)
-            _users[network] += 1
-    token = _keeper.set(keeper)
+        if not _users[key]:
+            _originals[key] = vars(owner).get(name), make_gate()
+            setattr(owner, name, _originals[key][1])
+        _users[key] += 1
     try:
         yield
     finally:
-        _keeper.reset(token)
         with _lock:
-            for network in networks:
-                _users[network] -= 1
-                if not _users[network]:
-                    del _users[network]
-                    _remove_gate(network)
+            _users[key] -= 1
+            if not _users[key]:
+                del _users[key]
+                original, gate = _originals.pop(key)
+                if vars(owner).get(name) is gate:  # unless the network was compiled meanwhile
+                    setattr(owner, name, original) if original else delattr(owner, name)
 
 
-def _remove_gate(network: Module) -> None:
-    gate = vars(network)[_SLOT]
-    if isinstance(gate, _Gate):  # unless the network was compiled meanwhile
-        del vars(network)[_SLOT]
-        vars(network).update({_SLOT: gate.compiled} if gate.compiled else {})
+@contextmanager
+def gated(networks: Iterable[Module], schedulers: Iterable[Any]) -> Iterator[None]:
+    """While this lasts, these go through the keeper of `with_keeper`."""
+    with ExitStack() as stack:
+        for network in networks:
+            stack.enter_context(_replaced(network, _SLOT, functools.partial(_network_gate, network)))
+        for scheduler in schedulers:
+            for name in ("step", "set_timesteps"):
+                # Somebody's wrapper on the instance holds the method as it was.
+                for owner in (type(scheduler), *[scheduler] * (name in vars(scheduler))):
+                    stack.enter_context(_replaced(owner, name, functools.partial(_scheduler_gate, owner, name)))
+        yield

@@ -19,9 +19,10 @@ from expsamplers.hosts.diffusers import compiled
 from expsamplers.hosts.diffusers.base import ConfiguredScheduler
 from expsamplers.hosts.diffusers.course import Chooser, Course, Job
 from expsamplers.hosts.diffusers.frames import running_call
+from expsamplers.hosts.diffusers.imitation import StockRun
 from expsamplers.hosts.diffusers.output import CompiledStepOutput, StepOutput
 from expsamplers.hosts.diffusers.stock import Arguments, Config
-from expsamplers.hosts.diffusers.timeline import SHARED, Timeline
+from expsamplers.hosts.diffusers.timeline import SHARED, Timeline, position_in
 from expsamplers.hosts.diffusers.traits import Traits, traits_of
 from expsamplers.runtime.engine import Engine, Run, RunState
 from expsamplers.runtime.noise import Generators, NoiseSource
@@ -49,6 +50,7 @@ class _Run(NamedTuple):
     setup: _Setup
     state: RunState = RunState()
     noise_streams: tuple[Tensor, ...] = ()
+    stock: StockRun | None = None  # where the replaced scheduler stands, once it has taken a step
 
 
 class ExpScheduler(ConfiguredScheduler):
@@ -131,12 +133,12 @@ class ExpScheduler(ConfiguredScheduler):
     @property
     def order(self) -> int:
         """diffusers' name for the timesteps in one step. It is 1, unless a run imitates a scheduler such as Heun."""
-        return self._run.setup.course.order if self._run else 1
+        return stock.scheduler.order if (stock := self._run and self._run.setup.course.stock) else 1
 
     @property
     def init_noise_sigma(self) -> float:
         """What pipelines multiply their noise by. It is 1, or very nearly."""
-        return self._run.setup.course.noise_scale if self._run else 1.0
+        return stock.noise_scale if (stock := self._run and self._run.setup.course.stock) else 1.0
 
     @property
     def num_inference_steps(self) -> int | None:
@@ -188,8 +190,7 @@ class ExpScheduler(ConfiguredScheduler):
 
     def _engine(self, job: Job, course: Course) -> Engine:
         settings, taps = job.settings, (self.trial.observer, self.trial.rows) if self.trial else ()
-        threshold = settings.threshold or (settings.stock_clamp if course.is_stock else None)
-        return Engine(course.plan, job.request.schedule, settings.prediction, threshold, *taps)
+        return Engine(course.plan, job.request.schedule, settings.prediction, settings.threshold, *taps)
 
     def set_begin_index(self, begin_index: int = 0) -> None:
         """Start the run at this position of `timesteps`, as img2img does."""
@@ -214,7 +215,7 @@ class ExpScheduler(ConfiguredScheduler):
             return super().add_noise(original_samples, noise, timesteps)
         job, course, timeline, *_, start = run.setup
         may_move = start and course.may_move and not run.state.call
-        index = timeline.index_of(timesteps) if may_move or course.is_stock else None
+        index = timeline.index_of(timesteps) if may_move or course.stock else None
         if may_move and index == start:
             course = job.course(start)
             self._publish(job, course, timeline.moved(course.timesteps), start)
@@ -249,7 +250,7 @@ class ExpScheduler(ConfiguredScheduler):
         if taken is None:
             raise RuntimeError(f"step() was called outside a run. {SHARED}")
         run = Run()
-        setup, run.state, streams = taken
+        setup, run.state, streams, stock = taken
         del taken
         try:
             if setup.thread != get_ident():
@@ -261,19 +262,27 @@ class ExpScheduler(ConfiguredScheduler):
                 raise RuntimeError(f"step() got a sample of a run that another has replaced. {SHARED}")
             job, course, timeline, _, engine, _ = setup
             timeline.check(timestep, len(course.skipped) + call, not call)
+            whole_output = model_output
             if job.settings.learns_variance and model_output.shape[1] == 2 * sample.shape[1]:
                 model_output = model_output[:, : sample.shape[1]]
-            if engine.draws_noise:
+            if course.stock:
+                # The engine checks the shapes, counts the calls, and gives x0.
+                _, prediction = engine.step(run, sample, model_output)
+                noise = NoiseSource(job.settings.config["seed"], generator, streams)
+                with noise.generators(sample) as generators:
+                    prev_sample, stock = (stock or course.stock).step(whole_output, sample, eta, generators)
+                streams = noise.streams
+            elif engine.draws_noise:
                 seed = job.settings.config["seed"]
-                if generator is None and seed is None and not course.is_stock:
-                    generator = job.call.generator
-                noise = NoiseSource(seed, generator, streams)
+                noise = NoiseSource(
+                    seed, job.call.generator if generator is None and seed is None else generator, streams
+                )
                 prev_sample, prediction = engine.step(run, sample, model_output, noise)
                 streams = noise.streams
             else:
                 prev_sample, prediction = engine.step(run, sample, model_output)
         finally:
-            self.__dict__.setdefault("_run", _new(_Run, (setup, run.state, streams)))
+            self.__dict__.setdefault("_run", _new(_Run, (setup, run.state, streams, stock)))
         if call + 1 < engine.calls:
             self._latest = weakref.ref(prev_sample)
         else:
@@ -289,7 +298,7 @@ class ExpScheduler(ConfiguredScheduler):
             raise RuntimeError(f"a step of this run failed. {SHARED}")
         job, timeline = setup.job, setup.timeline.followed_by(timestep)
         start = timeline.locate(timestep, setup.begin_index)
-        can_move = isinstance(timestep, Tensor) and timeline.position(timestep) is not None
+        can_move = position_in(timeline.tensor, timestep) is not None
         course = job.at_first_step(setup.course, start, eta, math.prod(sample.shape[1:]), can_move)
         warn_if_unused(course.plan.unused_calibration, self._warnings)
         if course is setup.course:

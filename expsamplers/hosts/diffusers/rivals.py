@@ -17,8 +17,11 @@ from expsamplers.hosts.diffusers.protocol import ExpScheduler
 _SOLVER_KEYS = ("solver_type", "algorithm_type", "final_sigmas_type", "timestep_spacing", "use_lu_lambdas")
 
 
-def build(sampler: Sampler, ours: ExpScheduler, on_step: Callable[[Tensor], None]) -> Any:
+def build(sampler: Sampler, ours: ExpScheduler | None, on_step: Callable[[Tensor], None]) -> Any:
     """The sampler's scheduler for the model that `ours` describes. `on_step` is shown each new state."""
+    if ours is None:  # only the user's own scheduler can run
+        _watch_steps(scheduler := stock_scheduler(sampler, {}), on_step)
+        return scheduler
     if sampler.stock is None:
         scheduler = ExpScheduler.from_config(ours.config, **sampler.options)
         scheduler.on_step, scheduler.edit_start = on_step, sampler.start

@@ -70,12 +70,6 @@ class Settings:
             return (alpha if self.config.get("invert_sigmas") else sigma).float()
         return (sigma / alpha.clamp(min=1e-12)).float()
 
-    @property
-    def stock_clamp(self) -> Threshold | None:
-        """The clamp of the replaced scheduler, for a run that imitates it."""
-        clips = self.config.get("clip_sample") and str(self.config["_replaced_class"]).startswith(("DDIM", "DDPM"))
-        return StaticClamp(self.config.get("clip_sample_range", 1.0)) if clips else None
-
 
 def _read_prediction(config: Config) -> str:
     """The model's output type, by `sample()`'s name for it."""

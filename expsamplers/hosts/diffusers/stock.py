@@ -79,13 +79,10 @@ class Arguments(NamedTuple):
 
 
 def started(config: Config, arguments: Arguments, first_order: bool = False) -> Any:
-    """The replaced scheduler with its timesteps set. Euler stands in for one that cannot take these arguments.
-
-    Clamps are off, as they are not linear, and the engine applies them.
-    """
-    config = {**config, "clip_sample": False, "thresholding": False}
-    if str(config["variance_type"]).startswith("learned") or config["variance_type"] is None:
-        config["variance_type"] = "fixed_small"
+    """The replaced scheduler with its timesteps set. Euler stands in for one that cannot take these arguments."""
+    config = {**config, "variance_type": config["variance_type"] or "fixed_small"}
+    if config["clamp_x0"] is not None:
+        config |= {"thresholding": False, "clip_sample": True, "clip_sample_range": config["clamp_x0"]}
     lists = {"timesteps": arguments.timesteps, "sigmas": arguments.sigmas}
     keywords: dict[str, Any] = {name: as_array(each) for name, each in lists.items() if each is not None}
     keywords = keywords or {"num_inference_steps": arguments.steps}

@@ -27,7 +27,7 @@ def cache_samplers(own: Sampler, steps: int, magnitude_ratios: list[float]) -> l
     magnitudes = {"mag_ratios": magnitude_ratios, "num_inference_steps": steps}
     settings: list[tuple[str, str, float, Config]] = [
         *(("FirstBlockCache", "threshold", value, {}) for value in (0.1, 0.3)),
-        *(("MagCache", "threshold", value, magnitudes) for value in (0.06, 0.24)),
+        *(("MagCache", "threshold", value, magnitudes) for value in (0.06, 0.24) if magnitude_ratios),
         *(("TaylorSeerCache", "cache_interval", value, {"use_lite_mode": True}) for value in (3, 5)),
     ]
     return [

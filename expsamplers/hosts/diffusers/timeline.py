@@ -10,9 +10,21 @@ SHARED = "Call set_timesteps() before each run, and give each concurrent request
 _REMEMBERED = 8
 
 
+def position_in(timesteps: Tensor, timestep: object) -> int | None:
+    """Which element of `timesteps` this is, if any. Its address tells, with no read from the device."""
+    if not isinstance(timestep, Tensor):
+        return None
+    index = (timestep.data_ptr() - timesteps.data_ptr()) // timesteps.itemsize
+    return index if 0 <= index < timesteps.shape[0] else None
+
+
+def nearest_position(values: list[float], timestep: float) -> int:
+    """Of two calls at one level, the later begins a step."""
+    return len(values) - 1 - int(np.abs(np.array(values[::-1]) - timestep).argmin())
+
+
 class Timeline(NamedTuple):
-    """Pipelines hand back elements of the tensor that we published. Such an element's address gives its
-    position, with no read from the device.
+    """Pipelines hand back elements of the tensor that we published.
 
     Attributes:
         earlier: Those of the runs before, whose loops are recognised too: they may belong to other requests.
@@ -37,11 +49,6 @@ class Timeline(NamedTuple):
             self.tensor.copy_(torch.tensor(values))
         return self._replace(values=values, has_moved=True)
 
-    def position(self, timestep: Tensor) -> int | None:
-        """Which element of our tensor this is, if any."""
-        index = (timestep.data_ptr() - self.tensor.data_ptr()) // self.tensor.itemsize
-        return index if 0 <= index < len(self.values) else None
-
     def index_of(self, timesteps: Tensor | float) -> int | None:
         """The position of the one value that `timesteps` holds, if it is one of ours. This reads from the device."""
         given = set(torch.as_tensor(timesteps).flatten().tolist())
@@ -50,8 +57,10 @@ class Timeline(NamedTuple):
 
     def followed_by(self, timestep: Tensor | float) -> Timeline:
         """The timeline of the loop that takes a run's first step. It may have kept an earlier run's equal timesteps."""
-        for other in self.earlier if isinstance(timestep, Tensor) and self.position(timestep) is None else ():
-            if (position := other.position(torch.as_tensor(timestep))) is not None:
+        for other in (
+            self.earlier if isinstance(timestep, Tensor) and position_in(self.tensor, timestep) is None else ()
+        ):
+            if (position := position_in(other.tensor, timestep)) is not None:
                 if other.values != self.values or position:
                     raise RuntimeError(f"step() got a timestep of a run that another has replaced. {SHARED}")
                 return other._replace(earlier=(self._replace(earlier=()), *self.earlier))
@@ -69,13 +78,12 @@ class Timeline(NamedTuple):
         if begin_index is not None and not self.has_moved:
             return begin_index
         if isinstance(timestep, Tensor):
-            if (position := self.position(timestep)) is not None:
+            if (position := position_in(self.tensor, timestep)) is not None:
                 return position
             timestep = timestep.flatten()[0].item()
         if begin_index is not None and not self._is_near(timestep, begin_index):
             raise ValueError("add_noise moved the timesteps to suit this edit; read scheduler.timesteps after it")
-        # Of two calls at one level, the later begins a step.
-        index = len(self.values) - 1 - int(np.abs(np.array(self.values[::-1]) - timestep).argmin())
+        index = nearest_position(self.values, timestep)
         if not self._is_near(timestep, index):
             raise ValueError(f"timestep {timestep} is not one of scheduler.timesteps")
         return index if begin_index is None else begin_index
@@ -89,9 +97,9 @@ class Timeline(NamedTuple):
             is_right = self._is_near(timestep, index)
         elif timestep.ndim and _differ(timestep, may_read=timestep.is_cpu or is_first):
             raise ValueError("step() got a different timestep for each sample, but a plan takes them all together")
-        elif (position := self.position(timestep)) is not None:
+        elif (position := position_in(self.tensor, timestep)) is not None:
             is_right = values[position] == values[index]
-        elif any(other.position(timestep) is not None for other in self.earlier):
+        elif any(position_in(other.tensor, timestep) is not None for other in self.earlier):
             raise RuntimeError(f"step() got a timestep of a run that another has replaced. {SHARED}")
         else:
             return

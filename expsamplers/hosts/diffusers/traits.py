@@ -39,8 +39,7 @@ class Traits(NamedTuple):
             raise ValueError(f"{self.name} {refusal}, so it cannot use an ExpScheduler; keep its own scheduler")
 
     def check_forecastable(self) -> None:
-        copies = "steps several schedulers in one loop" if self.family.steps_copies else None
-        if refusal := self.family.forecast_refusal or copies:
+        if refusal := self.family.forecast_refusal:
             raise ValueError(f"{self.name} {refusal}, so its model calls cannot be forecast")
 
     def check_measurable(self) -> None:

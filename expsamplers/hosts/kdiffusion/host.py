@@ -8,11 +8,13 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from torch import Tensor
 
+from expsamplers.core.host_run import HostRun
 from expsamplers.core.schedules import EDM, Array, DiscreteVP, FlowMatching, Schedule
 from expsamplers.solvers.calibration import Calibration, CalibrationSource, as_calibration
 
 SD_BETAS = DiscreteVP.named("scaled_linear", 0.00085, 0.012)
 SD_RANGE = (0.0291675, 14.614642)
+_LEAST_STAGE = 5  # steps; fewer say too little about the whole run
 
 
 class KSampler(Protocol):
@@ -58,12 +60,44 @@ class Sampling(NamedTuple):
 
 
 class Host(NamedTuple):
-    """`is_known` says that the host told the model's kind. It is then a text model's, as in ComfyUI."""
+    """What the denoiser and its arguments tell.
+
+    Attributes:
+        is_known: Whether the host told the model's kind. It is then a text model's, as in ComfyUI.
+        is_fresh: Whether the host made new noise for this run, which a later stage does not get.
+    """
 
     sampling: Sampling
     guidance: float | None
     seed: int | None
     is_known: bool
+    is_fresh: bool
+    is_masked: bool
+    embedded_guidance: float | None
+
+    def run(self, sigmas: Array, x: Tensor) -> HostRun:
+        """The run over these sigmas, short of what its sampler does."""
+        return HostRun(
+            len(sigmas) - 1,
+            self._whole_steps(sigmas),
+            self.guidance,
+            x[0].numel(),
+            has_students=self.is_known or self.guidance is not None,
+            embedded_guidance=self.embedded_guidance,
+            is_masked=self.is_masked,
+        )
+
+    def _whole_steps(self, sigmas: Array) -> int | None:
+        """A stage gets only its own sigmas. Its share of the model's timesteps tells about how many the run has."""
+        steps, is_stage = len(sigmas) - 1, sigmas[-1] > 0 or not self.is_fresh
+        if not (self.is_known and is_stage and steps >= _LEAST_STAGE and sigmas[0] > sigmas[-1]):
+            return None
+        ends = sigmas[[0, -1]]
+        if self.sampling.is_flow:
+            first, last = ends / (ends + self.sampling.shift * (1 - ends))
+        else:
+            first, last = SD_BETAS.time(ends.clip(1e-6)) / SD_BETAS.t_max
+        return int(steps / max(first - last, 0.1))
 
 
 def read_host(model: Any, extra_args: Mapping[str, Any], flow: bool) -> Host:
@@ -73,10 +107,35 @@ def read_host(model: Any, extra_args: Mapping[str, Any], flow: bool) -> Host:
     sampling = Sampling(flow) if model_sampling is None else Sampling.of(model_sampling)
     if flow and not sampling.is_flow:
         raise ValueError("flow=True was given, but the host says that this model is not a flow")
-    seed = extra_args.get("seed")
+    seed, noise = extra_args.get("seed"), getattr(model, "noise", None)
     return Host(
-        sampling, _guidance(model, guider, extra_args), seed if isinstance(seed, int) else None, bool(model_sampling)
+        sampling,
+        _guidance(model, guider, extra_args),
+        seed if isinstance(seed, int) else None,
+        is_known=bool(model_sampling),
+        is_fresh=isinstance(noise, Tensor) and bool(noise.any()),
+        is_masked=extra_args.get("denoise_mask") is not None,
+        embedded_guidance=next((each["guidance"] for each in _conditions(model) if each.get("guidance")), None),
     )
+
+
+def _conditions(model: Any) -> list[Mapping[str, Any]]:
+    by_role = getattr(getattr(model, "inner_model", None), "conds", None)
+    return [each for role in by_role.values() for each in role or ()] if isinstance(by_role, dict) else []
+
+
+def conditions_in_force(model: Any, sigma: float) -> list[Any]:
+    """ComfyUI's conditionings that apply at this level, and whether each ControlNet does."""
+    found: list[Any] = []
+    for condition in _conditions(model):
+        if condition.get("timestep_end", 0) <= sigma <= condition.get("timestep_start", math.inf):
+            found.append(id(condition))
+            control = condition.get("control")
+            while control is not None:
+                first, last = getattr(control, "timestep_range", None) or (math.inf, 0)
+                found.append(bool(last <= sigma <= first))
+                control = getattr(control, "previous_controlnet", None)
+    return found
 
 
 def _guidance(model: Any, guider: Any, extra_args: Mapping[str, Any]) -> float | None:
@@ -95,14 +154,14 @@ def usable(source: CalibrationSource, flow: bool | None) -> Calibration | None:
     calibration = as_calibration(source)
     if calibration and any(fit.rows and not fit.levels for fit in calibration.fits):
         raise ValueError("a version 1 calibration knows only timesteps, and no sigmas; calibrate again")
-    if calibration and flow is not None and calibration.schedule.flow != flow:
+    if calibration and calibration.schedule and flow is not None and calibration.schedule.flow != flow:
         raise ValueError(f"this calibration is for {calibration.schedule}, so it needs flow={not flow}")
     return calibration
 
 
 def check_range(calibration: Calibration | None, sampling: Sampling) -> None:
     """Refuse a calibration of a diffusion whose top is another. All stand-ins for infinity count as one."""
-    if calibration and not sampling.is_flow:
+    if calibration and calibration.schedule and not sampling.is_flow:
         measured, highest = (min(each, 1e3) for each in (calibration.schedule.ratio_range[1], sampling.highest))
         if not math.isclose(measured, highest, rel_tol=0.01):
             raise ValueError(f"this calibration is for a model whose sigmas reach {measured:.4g}, not {highest:.4g}")

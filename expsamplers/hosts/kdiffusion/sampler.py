@@ -16,7 +16,6 @@ from expsamplers.hosts.kdiffusion.host import KSampler, check_range, read_host, 
 from expsamplers.runtime import loop
 from expsamplers.runtime.engine import Engine
 from expsamplers.runtime.noise import NoiseSource
-from expsamplers.solvers import students
 from expsamplers.solvers.calibration import CalibrationSource, warn_if_unused
 from expsamplers.solvers.default import INVERSION_METHOD
 from expsamplers.solvers.methods import Method
@@ -74,10 +73,16 @@ def k_sampler(
         host = read_host(model, extra, flow)
         usable(chosen.calibration, host.sampling.is_flow)
         check_range(chosen.calibration if host.is_known else None, host.sampling)
-        schedule, scale = host.sampling.schedule(values), host.guidance if guidance is None else guidance
-        request = Request(schedule, 1, guidance=scale, size=x[0].numel(), time_format=loop.time_format(x, False))
-        is_told = host.is_known or host.guidance is not None
-        solver, cause = _solver_for(chosen, distilled, is_told and students.could_be_student(len(values) - 1, scale))
+        host_run = replace(
+            host._replace(guidance=host.guidance if guidance is None else guidance).run(values, x),
+            is_distilled=distilled,
+        )
+        schedule = host.sampling.schedule(values)
+        request = Request(
+            schedule, 1, guidance=host_run.guidance, size=host_run.size, time_format=loop.time_format(x, False)
+        )
+        cause = host_run.student_cause(bool(chosen.calibration)) if distilled or not chosen.method else None
+        solver = chosen.for_student() if cause else chosen
         plan, step_starts = (
             _inverse(request, solver, values) if values[0] < values[-1] else _forward(request, solver, values)
         )
@@ -85,7 +90,7 @@ def k_sampler(
         warn_if_unused(cause if chosen.calibration and cause else plan.unused_calibration, warned)
         if on_plan:
             on_plan(plan)
-        run = _HostRun(plan, step_starts, x, callback)
+        run = _HostCalls(plan, step_starts, x, callback)
         fresh_noise = run.noise_from(noise_sampler) if noise_sampler else NoiseSource(host.seed)
         progress = sys.stderr.isatty() if disable is None else not disable
         engine = Engine(plan, schedule, "x0")
@@ -93,15 +98,6 @@ def k_sampler(
         return _with_mask_kept(result, run.denoised, extra.get("denoise_mask")) if values[-1] == 0 else result
 
     return sampler
-
-
-def _solver_for(chosen: Solver, distilled: bool | None, could_be_student: bool) -> tuple[Solver, str | None]:
-    """The solver under the rule for few steps, and why that rule applies, if it does."""
-    if distilled:
-        return replace(chosen, method=chosen.method or "euler", calibration=None), students.DECLARED
-    if distilled is None and could_be_student and not (chosen.method or chosen.calibration):
-        return replace(chosen, method="euler"), students.POSSIBLE
-    return chosen, None
 
 
 def _forward(request: Request, solver: Solver, sigmas: Array) -> tuple[Plan, list[int]]:
@@ -130,7 +126,7 @@ def _with_mask_kept(result: Tensor, denoised: Tensor, mask: Tensor | None) -> Te
     return result if mask is None else torch.lerp(denoised.to(result), result, mask.to(result))
 
 
-class _HostRun:
+class _HostCalls:
     """Calls the host back as its own samplers do: once for each step, and for the noise between two sigmas."""
 
     def __init__(

@@ -50,7 +50,7 @@ def k_sigmas(
     """
     check_guidance(guidance)
     measured = usable(calibration, flow)
-    low, high = measured.schedule.ratio_range if measured and not flow else SD_RANGE
+    low, high = measured.schedule.ratio_range if measured and measured.schedule and not flow else SD_RANGE
     sampling = Sampling(flow, float(sigma_min or low), float(sigma_max or min(high, 1e4)), shift)
     check_range(measured, sampling)
     schedule = _schedule_for(sampling, grid)

@@ -13,7 +13,6 @@ from workloads import small
 from workloads.networks import pack, unpack
 
 import expsamplers as es
-from expsamplers.hosts.diffusers.imitation import imitate
 from expsamplers.hosts.diffusers.stock import STOCK_CLASSES
 
 TURBO = SD | {"timestep_spacing": "trailing"}
@@ -104,44 +103,42 @@ def test_an_ordinary_network_gives_stocks_picture(name):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        *(
-            (name, {})
-            for name in STOCK_CLASSES
-            if not any(word in name for word in ("Inverse", "Flow", "SDE", "SASolver", "EDM"))
-        ),
+        *((name, {}) for name in STOCK_CLASSES if not any(word in name for word in ("Inverse", "Flow", "SDE", "EDM"))),
         ("DPMSolverMultistepScheduler", {"use_karras_sigmas": True, "solver_order": 3}),
         ("DPMSolverMultistepScheduler", {"algorithm_type": "sde-dpmsolver++"}),
         ("EulerDiscreteScheduler", {"prediction_type": "v_prediction", "timestep_spacing": "trailing"}),
+        ("DPMSolverSinglestepScheduler", {"algorithm_type": "sde-dpmsolver++"}),
+        ("DPMSolverMultistepScheduler", {"thresholding": True, "sample_max_value": 1.5}),
+        ("DDPMScheduler", {"clip_sample": True}),
+        ("PNDMScheduler", {"skip_prk_steps": True}),
     ],
 )
 def test_each_stock_scheduler_is_imitated(name, options):
     pipe, call = BUILDERS["sdxl"]()
     pipe.scheduler = getattr(diffusers, name).from_config(SD | {"clip_sample": False} | options)
-    call |= UNGUIDED | {"eta": 0.5}
+    call |= UNGUIDED | {"eta": 0.5, "num_inference_steps": 8}
     expected = run(pipe, call)
     es.attach(pipe)
     assert rms(run(pipe, call) - expected) < 2e-4 * rms(expected)
 
 
-def test_a_scheduler_that_no_plan_can_imitate_gets_first_order_with_noise_on_its_levels():
-    stock = diffusers.DDPMScheduler(**TURBO, clip_sample=True)  # whose step is not linear
-    stock.set_timesteps(6)
-    schedule = es.ExpScheduler.from_config(stock.config).schedule
-    levels = (*schedule.levels(stock.timesteps.numpy()), schedule.clean)
-    plan = imitate(stock, schedule, "epsilon", levels, 0, 0.0).plan
-    assert (plan.levels, plan.depth, plan.rows[0].c > 0) == (levels, 1, True)
+def test_a_learned_variance_and_dynamic_thresholding_are_kept():
+    pipe, call = BUILDERS["deepfloyd_if"]()
+    expected = run(pipe, call, guidance_scale=1.5)
+    es.attach(pipe)
+    assert rms(run(pipe, call, guidance_scale=1.5) - expected) < 2e-4 * rms(expected)
 
 
-@pytest.mark.parametrize("method", [None, "ddim"])
+@pytest.mark.parametrize(("method", "tolerance"), [(None, 1e-6), ("ddim", 1e-10)])  # stock steps in float32
 @pytest.mark.parametrize("steps", [1, 2, 4, 8])
-def test_a_student_in_a_loop_of_ones_own_is_reproduced_exactly(steps, method):
+def test_a_student_in_a_loop_of_ones_own_is_reproduced_exactly(steps, method, tolerance):
     stock = diffusers.EulerDiscreteScheduler(**TURBO)
     stock.set_timesteps(steps)
     scheduler = es.ExpScheduler.from_config(stock.config, method=method)
     schedule, x = scheduler.schedule, noise(dtype=torch.float64)
     scheduler.set_timesteps(steps)
     result = denoise(scheduler, student_of(schedule, "epsilon", stock.timesteps.tolist()), x)
-    assert rms(result - gaussian_for(scheduler).solution(x, schedule.level(999), schedule.clean)) < 1e-10
+    assert rms(result - gaussian_for(scheduler).solution(x, schedule.level(999), schedule.clean)) < tolerance
 
 
 @pytest.mark.parametrize(

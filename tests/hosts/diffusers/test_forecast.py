@@ -1,7 +1,6 @@
 """`forecast`: the user's own picture, in fewer model calls."""
 
 import copy
-import functools
 import inspect
 import math
 import threading
@@ -11,14 +10,16 @@ import diffusers
 import peft
 import pytest
 import torch
+from diffusers.models.unets.unet_2d_condition import UNet2DConditionOutput
 from measures import mean_error
-from support import SD, Operations, noise, rms, seeded, toy_calibration
-from tiny_pipelines import BUILDERS, FORECAST_ONLY, UNUSUAL, run
-from workloads import small
+from scipy.stats import spearmanr
+from support import SD, Operations, mixture, noise, rms, seeded, toy_calibration
+from tiny_pipelines import BUILDERS, FORECAST_ONLY, UNUSUAL, ltx2, run
 from workloads.settings import Setting
 from workloads.user_runs import UserRun, results
 
 import expsamplers as es
+from expsamplers.calibration.metrics import image_errors
 from expsamplers.hosts.diffusers.gates import networks_of
 from expsamplers.hosts.diffusers.reading import read_run
 from expsamplers.hosts.diffusers.stock import STOCK_CLASSES
@@ -69,9 +70,11 @@ def test_a_schedulers_levels_and_outputs_are_read_rightly(name, options):
     """Told that x0 is 1 at every step, it must end on 1."""
     scheduler = getattr(diffusers, name).from_config(SD | {"clip_sample": False, "skip_prk_steps": True} | options)
     scheduler.set_timesteps(30)
-    stock = read_run(scheduler)
+    stock = read_run(scheduler, noise()).run
+    assert stock.skipping_obstacle is None
+    assert stock.adds_noise == any(word in name for word in ("Ancestral", "DDPM", "SASolver"))
     x = stock.levels[0].alpha + stock.levels[0].sigma * noise()
-    for t, level, form in zip(scheduler.timesteps, stock.levels, stock.output_forms, strict=False):
+    for t, level, form in zip(scheduler.timesteps, stock.levels, stock.forms, strict=False):
         epsilon = (x - level.alpha) / level.sigma
         assert stock.adds_noise or rms(epsilon - noise()) < 0.25
         getattr(scheduler, "scale_model_input", lambda *_: None)(x, t)  # some warn without it
@@ -80,42 +83,83 @@ def test_a_schedulers_levels_and_outputs_are_read_rightly(name, options):
 
 
 @pytest.mark.parametrize(
-    ("kind", "scheduler", "steps", "strength", "margin"),
+    ("kind", "scheduler", "steps", "strength", "share"),
     [
-        ("epsilon", "Euler", 30, 1, 2),
-        ("epsilon", "clipping DDIM", 30, 1, 1),  # what is clipped moves the sample too, and is not forecast
-        ("epsilon", "Euler", 40, 0.6, 2),
-        ("epsilon", "DPM++ 2M Karras", 30, 1, 1),
-        ("epsilon", "UniPC", 30, 1, 1),
-        ("epsilon", "PNDM", 30, 1, 1),
-        ("epsilon", "Euler a", 30, 1, 2),
-        ("flow", "flow Euler", 30, 1, 2),
+        ("epsilon", "Euler", 30, 1, 0.25),
+        ("epsilon", "clipping DDIM", 30, 1, 0.5),
+        ("epsilon", "DDPM", 30, 1, 0.5),
+        ("epsilon", "Euler", 40, 0.6, 0.25),
+        ("epsilon", "DPM++ 2M Karras", 30, 1, 0.7),
+        ("epsilon", "DEIS-3", 20, 1, 0.7),
+        ("epsilon", "LMS", 20, 1, 0.7),
+        ("epsilon", "UniPC", 30, 1, 0.5),
+        ("epsilon", "PNDM", 30, 1, 0.25),
+        ("epsilon", "Euler a", 30, 1, 0.5),
+        ("flow", "flow Euler", 30, 1, 0.5),
     ],
 )
-def test_on_a_trained_network_it_is_nearer_than_fewer_steps(kind, scheduler, steps, strength, margin):
-    user = UserRun(Setting("photos", kind, 3), scheduler, steps, strength)
-    pipe = user.pipeline()
-    call = user.call(pipe, 16, for_test=False)
-    own, fewer = (results(pipe, call, each, seed=900) for each in (steps, math.ceil(steps / 3)))
+def test_on_a_trained_network_it_is_nearer_than_fewer_steps(kind, scheduler, steps, strength, share):
+    user = UserRun(Setting("photos", kind, 2), scheduler, steps, strength)
+    pipe, (call,) = user.pipeline(), user.calls(1, 16, for_test=False)
+    own, fewer = (results(pipe, call, 900, each) for each in (steps, math.ceil(steps / 3)))
     with es.forecast(pipe, 3):
-        assert margin * mean_error(results(pipe, call, steps, seed=900), own) < mean_error(fewer, own)
+        assert mean_error(results(pipe, call, 900), own) < share * mean_error(fewer, own)
 
 
-def test_a_calibration_brings_it_nearer_at_any_speedup_and_warns_where_it_does_not_serve():
-    pipe = small.load("flow", "latents")
-    calls = [{"class_labels": [label], "guidance_scale": 1.0} for label in range(0, 14, 2)]
-    calibration = es.calibrate(pipe, (), calls, progress=False)
-    picture = functools.partial(results, pipe, {"class_labels": list(range(20, 36, 2)), "guidance_scale": 1.0}, 30, 900)
-    own = picture()
-    for speedup in (3, 5):
-        distances = []
-        for each in (None, calibration):
-            with es.forecast(pipe, speedup, each) as handle:
-                distances.append(rms(picture() - own))
-        assert handle.reason.startswith("a forecast derived from the profile")
-        assert distances[1] < 0.9 * distances[0]
-    with es.forecast(pipe, 3, calibration), pytest.warns(es.UnusedCalibrationWarning, match="guidance 7"):
-        pipe([0], 7.0, output_type="latent")
+def test_the_miss_ranks_the_pictures_and_is_zero_where_nothing_is_skipped():
+    user = UserRun(Setting("latents", "wan", 5, 2), "UniPC", 30)
+    pipe, (call,) = user.pipeline(), user.calls(1, 20, for_test=False)
+    with es.forecast(pipe, 1) as handle:
+        own = results(pipe, call, 900)
+    assert handle.miss == (0,) * 20
+    with es.forecast(pipe, 3) as handle:
+        distances = image_errors(results(pipe, call, 900), own)
+    assert spearmanr(handle.miss, distances).statistic > 0.6
+
+
+@pytest.mark.parametrize("name", ["HeunDiscreteScheduler", "KDPM2DiscreteScheduler"])
+def test_the_budget_counts_the_steps_that_were_asked_for(name):
+    pipe, call = BUILDERS["sd"]()
+    pipe.scheduler = getattr(diffusers, name).from_config(pipe.scheduler.config)
+    with es.forecast(pipe, 3) as handle:
+        run(pipe, call, num_inference_steps=18)
+    assert handle.model_calls == 6
+
+
+def test_real_steps_call_the_model():
+    pipe, call = BUILDERS["flux"]()
+    with es.forecast(pipe, 5) as plain:
+        run(pipe, call, num_inference_steps=30)
+    with es.forecast(pipe, 5, real_steps=[11, 12, -2]) as handle:
+        run(pipe, call, num_inference_steps=30)
+    assert set(handle.plan.calls) == {*plain.plan.calls, 11, 12, 28} != set(plain.plan.calls)
+
+
+def test_ltx2s_video_and_sound_each_have_their_own_history():
+    pipe, call = ltx2()
+    own, fewer = (pipe(**call, num_inference_steps=steps, generator=seeded(0)) for steps in (30, 10))
+    with es.forecast(pipe, 1) as handle:
+        same = pipe(**call, num_inference_steps=30, generator=seeded(0))
+        handle.speedup = 3
+        ours = pipe(**call, num_inference_steps=30, generator=seeded(0))
+    assert (handle.model_calls, len(handle.miss)) == (10, 1)
+    for part in (0, 1):
+        assert torch.equal(same[part], own[part])
+        assert rms(ours[part] - own[part]) < 0.5 * rms(fewer[part] - own[part])
+
+
+@pytest.mark.parametrize("view_batch_size", [1, 2])
+@pytest.mark.parametrize("scheduler", ["DDIMScheduler", "DPMSolverMultistepScheduler"])
+def test_each_view_of_a_panorama_has_its_own_history(scheduler, view_batch_size):
+    pipe, call = UNUSUAL["panorama"]()
+    pipe.scheduler = getattr(diffusers, scheduler).from_config(pipe.scheduler.config)
+    model = mixture(es.ExpScheduler(**SD).schedule, shape=(4, 8, 8), std=0.6)
+    pipe.unet.forward = lambda sample, timestep, **_: UNet2DConditionOutput(model(sample, timestep))
+    call |= {"view_batch_size": view_batch_size, "num_inference_steps": 30}
+    own, fewer = run(pipe, call), run(pipe, call, num_inference_steps=10)
+    with es.forecast(pipe, 3) as handle:
+        assert rms(run(pipe, call) - own) < 0.5 * rms(fewer - own)
+    assert (handle.model_calls, len(handle.miss)) == (10, 1)
 
 
 def test_a_control_window_keeps_its_steps_and_its_edge_gets_a_call():
@@ -128,6 +172,7 @@ def test_a_control_window_keeps_its_steps_and_its_edge_gets_a_call():
         run(pipe, call, num_inference_steps=30, control_guidance_end=0.5)
     assert next(t for t, scale in seen if not scale) == pipe.scheduler.timesteps[15]
     assert len(seen) == handle.model_calls <= 10
+    assert [t for t, _ in seen] == [pipe.scheduler.timesteps[step] for step in handle.plan.calls]
 
 
 def test_both_of_wans_experts_are_skipped():
@@ -245,12 +290,18 @@ def test_it_adds_no_read_from_the_device_and_keeps_few_predictions():
 
 @pytest.mark.parametrize(
     ("name", "overrides", "scheduler"),
-    [("flux", {"num_inference_steps": 4}, None), ("sdxl", {"guidance_scale": 0}, None), ("sd", {}, "LCMScheduler")],
+    [
+        ("flux", {"num_inference_steps": 4}, None),
+        ("sdxl", {"guidance_scale": 0}, None),
+        ("wan", {"num_inference_steps": 4, "guidance_scale": 3}, None),
+        ("sdxl", {"num_inference_steps": 8, "guidance_scale": 1}, "PNDMScheduler"),  # which makes 17 calls
+        ("sd", {"num_inference_steps": 12}, "LCMScheduler"),
+    ],
 )
 def test_a_few_step_model_has_nothing_to_skip(name, overrides, scheduler):
     pipe, call = BUILDERS[name]()
     if scheduler:
-        pipe.scheduler = getattr(diffusers, scheduler).from_config(pipe.scheduler.config)
+        pipe.scheduler = getattr(diffusers, scheduler).from_config(pipe.scheduler.config, skip_prk_steps=False)
     own = run(pipe, call, **overrides)
     with es.forecast(pipe, 3) as handle:
         assert torch.equal(run(pipe, call, **overrides), own)
@@ -275,7 +326,7 @@ def test_half_precision_stays_half():
 @pytest.mark.parametrize(
     ("build", "options", "cause"),
     [
-        (UNUSUAL["panorama"], {}, "StableDiffusionPanoramaPipeline steps several schedulers"),
+        (BUILDERS["sd"], {"real_steps": [1.5]}, "list of step numbers"),
         (UNUSUAL["ltx_condition"], {}, "LTXConditionPipeline steps each token"),
         (BUILDERS["sd"], {"speedup": 0.5}, "from 1 to 100"),
         (BUILDERS["sd"], {"speedup": math.nan}, "from 1 to 100"),
@@ -288,11 +339,12 @@ def test_what_it_cannot_serve_is_refused_by_name(build, options, cause):
 
 
 def test_another_kind_of_scheduler_is_refused_by_name():
-    pipe, call = BUILDERS["sd"]()
-    es.forecast(pipe)
+    pipe, _ = BUILDERS["sd"]()
+    with es.forecast(pipe), pytest.raises(ValueError, match="use one of the two"):
+        es.attach(pipe)
     es.attach(pipe)
     with pytest.raises(ValueError, match="use one of the two"):
-        run(pipe, call)
+        es.forecast(pipe)
     pipe.scheduler = diffusers.IPNDMScheduler()
     with pytest.raises(ValueError, match="IPNDMScheduler"):
         es.forecast(pipe)
