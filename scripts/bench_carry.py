@@ -8,7 +8,6 @@ import statistics
 import warnings
 from unittest import mock
 
-import numpy as np
 from tabulate import tabulate
 from workloads.settings import Setting
 from workloads.user_runs import UserRun, results
@@ -51,11 +50,9 @@ def carried(run: UserRun) -> list[tuple[float, float]]:
 
 if __name__ == "__main__":
     warnings.filterwarnings("ignore", module="diffusers")
-    table = [
-        [f"{scale:.2f}", side, *(ratio for ratio, _ in cells), statistics.geometric_mean(ratio for ratio, _ in cells)]
-        + [np.mean([share for _, share in cells])]
-        for (scale, side), *cells in zip(CHANGES, *map(carried, RUNS), strict=True)
-    ]
-    print(
-        tabulate(table, ["Guidance ×", "Side ×", *(run.setting.kind for run in RUNS), "Mean", "Below"], "github", ".2f")
-    )
+    table = []
+    for (scale, side), *cells in zip(CHANGES, *map(carried, RUNS), strict=True):
+        ratios, shares = zip(*cells, strict=True)
+        table.append([scale, side, *ratios, statistics.geometric_mean(ratios), statistics.mean(shares)])
+    kinds = [run.setting.kind for run in RUNS]
+    print(tabulate(table, ["Guidance ×", "Side ×", *kinds, "Mean", "Below"], "github", ".2f"))

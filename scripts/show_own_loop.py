@@ -1,4 +1,4 @@
-"""`es.Forecaster` in a hand-written loop, on the real CIFAR-10 model: own pictures, the forecast's, and fewer steps'."""
+"""`es.Forecaster` in a hand-written loop, on the real CIFAR-10 model, beside the plain loop and fewer steps."""
 
 from pathlib import Path
 

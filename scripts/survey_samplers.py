@@ -32,7 +32,7 @@ def verdict(job: TrainedJob, sampler: Any) -> str:
         ours, calls = job(sampler, job.simple(STEPS)), len(job.sigmas)
     job.model = plain
     if torch.equal(ours, own):
-        return f"untouched: {show.call_args.args[1][:70]}"
+        return f"untouched: {show.call_args.args[1]}"
     fewer = job(sampler, job.simple(math.ceil(calls / calls_per_step - 0.1)))
     return f"{mean_error(ours, own) / mean_error(fewer, own):.2f} in {calls} calls"
 

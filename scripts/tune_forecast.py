@@ -1,4 +1,4 @@
-"""Choose the `Habits` of the default forecast, and then the `Shrinkage` of a fit.
+"""Choose the `Habits` of the default forecast, or the ridge that shrinks a fit towards it.
 
 Each candidate runs through the pipelines, on seeds and classes that no benchmark uses. The score is the geometric mean
 of the typical distances from the user's own pictures. Each constant in turn takes its best value, given the others,
@@ -8,7 +8,7 @@ unless that gains less than 2%. It takes about a quarter of an hour on one core.
 import functools
 import statistics
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 from unittest import mock
 
@@ -58,15 +58,13 @@ type Trials = Mapping[str, tuple[Sequence[float], list[UserRun]]]
 
 HABITS: Trials = {
     "excess_variance": ((1.0, 4.0, 16.0), CLIPPING),
-    "guided_flow_tilt": ((-0.5, 0.0, 0.5), GUIDED_FLOWS),
-    "flow_tilt": ((-1.0, -0.5, 0.0), FLOWS),
+    "flow_tilt": ((-1.0, -0.5, 0.0), FLOWS + GUIDED_FLOWS),
     "small_tilt": ((-0.5, 0.0, 0.5), SMALL),
     "large_tilt": ((0.5, 1.0, 1.5), LARGE),
-    "correction": ((1.0, 1.5, 3.0), SMALL + LARGE),
+    "correction": ((1.0, 3.0, 6.0), SMALL + LARGE),
     "curvature": ((0.0, 0.3, 1.0), FLOWS + SMALL[:2]),
 }
 FITTED = [*FLOWS[2:], GUIDED_FLOWS[0], SMALL[0], SMALL[4], LARGE[2]]
-SHRINKAGE: Trials = {"ridge": ((0.03, 0.3, 1.0), FITTED), "share": ((0.7, 1.0), FITTED)}
 
 
 @functools.cache
@@ -91,16 +89,16 @@ def default_distance(run: UserRun, constants: habits.Habits) -> float:
 
 
 @functools.cache
-def fitted_distance(run: UserRun, shrinkage: replay.Shrinkage) -> float:
-    with mock.patch.object(replay, "SHRINKAGE", shrinkage):
+def fitted_distance(run: UserRun, ridge: float) -> float:
+    with mock.patch.object(replay, "RIDGE", ridge):
         return distance(run, es.calibrate_forecast(run.pipeline(), run.calls(14, 1, False), SPEEDUPS, progress=False))
 
 
-def tuned(constants: Any, trials: Trials, measure: Callable[[UserRun, Any], float]) -> Any:
+def tuned(constants: habits.Habits, trials: Trials) -> habits.Habits:
     for name, (values, runs) in trials.items():
         scores, present = {}, getattr(constants, name)
         for value in sorted({*values, present}):
-            distances = [measure(run, constants._replace(**{name: value})) for run in runs]
+            distances = [default_distance(run, constants._replace(**{name: value})) for run in runs]
             scores[value] = statistics.geometric_mean(distances)
             print(f"{name} = {value}: {scores[value]:.4f}, from", *(f"{each:.4f}" for each in distances), flush=True)
         if LEAST_GAIN * min(scores.values()) < scores[present]:
@@ -109,13 +107,15 @@ def tuned(constants: Any, trials: Trials, measure: Callable[[UserRun, Any], floa
 
 
 @click.command(help=__doc__)
-@click.argument("what", type=click.Choice(["habits", "shrinkage"]))
+@click.argument("what", type=click.Choice(["habits", "ridge"]))
 def main(what: str) -> None:
     warnings.filterwarnings("ignore", module="diffusers|torchsde")
     if what == "habits":
-        print(tuned(habits.HABITS, HABITS, default_distance))
+        print(tuned(habits.HABITS, HABITS))
     else:
-        print(tuned(replay.SHRINKAGE, SHRINKAGE, fitted_distance))
+        for ridge in (0.2, 1.0, 5.0):
+            ratios = [fitted_distance(run, ridge) / default_distance(run, habits.HABITS) for run in FITTED]
+            print(f"{ridge}: {statistics.geometric_mean(ratios):.3f}, from", *(f"{each:.2f}" for each in ratios))
 
 
 if __name__ == "__main__":

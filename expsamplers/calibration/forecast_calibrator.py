@@ -1,11 +1,12 @@
 """The order of a forecast calibration's runs.
 
-Each of the user's own runs is made again under the default forecast. Half of them try two more patterns of calls, and
-the best pattern gets fitted rows. Every run then also checks: it is made under rows that were fitted on the other
-prompts alone. So all the runs serve the fit, and all serve the promise.
+Each of the user's own runs is made again under the default forecast. Half of them try three patterns of calls, under
+a first fit of the rows. The best pattern's runs show how the model responds to such rows, which gives a better fit.
+Every run then also checks: it is made under rows that were fitted on the other prompts. So all the runs serve the fit,
+and all serve the promise.
 """
 
-import itertools
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -22,15 +23,15 @@ from expsamplers.calibration.replay import Replay
 from expsamplers.calibration.runner import Arguments
 from expsamplers.core.host_run import HostRun
 from expsamplers.core.schedules import Array
-from expsamplers.forecasting.patterns import Lean, pattern
+from expsamplers.forecasting.patterns import pattern
 from expsamplers.forecasting.plan import ForecastPlan, ForecastRow
-from expsamplers.forecasting.planner import Options, default_lean, default_plan, every_call, rows_for
+from expsamplers.forecasting.planner import Options, default_plan, default_tilt, every_call, rows_for
 from expsamplers.solvers.fitted_forecast import FittedForecast, Setting
 
 FIRST_COST, FURTHER_COST = 35, 15  # in generations: for one speed-up, and for each further one
-_PASSES = 3.5  # over the runs at each speed-up: the default, two half trials, the winner's other half, and the check
+_PASSES = 4  # over the runs at each speed-up: the default, three half trials, the winner's other half, and the check
 _ENOUGH_PICTURES, _LEAST_RUNS = 64, 4  # of large batches
-_LEANS = [Lean(*each) for each in itertools.product((-1.0, 0.0, 1.0, 2.0, 3.0), (-2.0, 0.0, 1.0))]
+_TILT_STEP = 0.7  # from one pattern to the next
 
 type Pattern = tuple[int, ...]
 
@@ -107,17 +108,17 @@ class _Fitter:
     def _made(self, case: _Case, choose: Callable[[HostRun], ForecastPlan]) -> Recording:
         return self._record(case.prompt, case.seed, self._speedup, choose)
 
-    def _pattern(self, run: HostRun, lean: Lean) -> Pattern:
-        return pattern(run, Options(self._speedup).budget(run), lean)
+    def _pattern(self, run: HostRun, extra_tilt: float = 0.0) -> Pattern:
+        return pattern(run, Options(self._speedup).budget(run), default_tilt(run) + extra_tilt)
+
+    def _under(self, rows: tuple[ForecastRow, ...], case: _Case) -> Recording:
+        return self._made(case, lambda run: ForecastPlan(rows, run.step_numbers, "a fit that is being checked"))
 
     def _distances(self, recordings: Sequence[Recording]) -> Array:
         return np.concatenate([each.distances(case.own) for each, case in zip(recordings, self._cases, strict=False)])
 
     def fit(self) -> FittedForecast:
-        defaults = [
-            self._made(case, lambda run: default_plan(run, self._pattern(run, default_lean(run))))
-            for case in self._cases
-        ]
+        defaults = [self._made(case, lambda run: default_plan(run, self._pattern(run))) for case in self._cases]
         distances, rows, gain = self._distances(defaults), tuple[ForecastRow, ...](), 1.0
         # Rows are tied to their pattern, which a change during the run would end.
         if all(each.kept_to_its_plan for each in defaults) and len(defaults[0].calls) < self._run.calls:
@@ -140,21 +141,21 @@ class _Fitter:
         )
 
     def _best_pattern(self, defaults: list[Recording]) -> tuple[Pattern, list[Recording]]:
-        """The replay picks two rivals for the default's pattern, and real runs decide. Return it with its runs."""
-        run, cases, half = self._run, self._cases, len(self._cases) // 2
-        tried = (
-            {tuple(defaults[0].calls): defaults} if all(each.calls == defaults[0].calls for each in defaults) else {}
-        )
-        replay = Replay(run, [case.own for case in cases], defaults)
-        others = sorted({self._pattern(run, lean) for lean in _LEANS} - tried.keys())
+        """Real runs decide, as no replay shows how a model magnifies an early error. Return the best with its runs."""
+        cases, half = self._cases, len(self._cases) // 2
+        replay = Replay(self._run, [case.own for case in cases], defaults)
 
-        def under(calls: Pattern, some: list[_Case]) -> list[Recording]:
-            return [self._made(case, lambda run: default_plan(run, calls)) for case in some]
+        @functools.cache
+        def trial(calls: Pattern) -> list[Recording]:
+            rows = replay.fitted(list(rows_for(self._run, calls)))
+            return [self._under(rows, case) for case in cases[:half]]
 
-        for calls in sorted(others, key=lambda calls: replay.distance(list(rows_for(run, calls))))[:2]:
-            tried[calls] = under(calls, cases[:half])
-        best = min(tried, key=lambda calls: typical([self._distances(tried[calls][:half])]))
-        return best, tried[best] + under(best, cases[len(tried[best]) :])
+        def distance(calls: Pattern) -> float:
+            return typical([self._distances(trial(calls))])
+
+        later, usual, sooner, soonest = (self._pattern(self._run, steps * _TILT_STEP) for steps in (-1, 0, 1, 2))
+        best = min(usual, sooner, soonest if distance(sooner) < distance(usual) else later, key=distance)
+        return best, trial(best) + [self._under(trial(best)[0].plan.rows, case) for case in cases[half:]]
 
     def _fitted(self, calls: Pattern, tried: list[Recording]) -> tuple[tuple[ForecastRow, ...], list[Recording]]:
         """The rows from all the runs, and each run under rows that were fitted without its prompt."""
@@ -163,12 +164,8 @@ class _Fitter:
 
         def rows_without(fold: int | None) -> tuple[ForecastRow, ...]:
             kept = [index for index, each in enumerate(folds) if each != fold]
-            return Replay(self._run, [self._cases[each].own for each in kept], [tried[each] for each in kept]).fitted(
-                default
-            )
-
-        def under(rows: tuple[ForecastRow, ...], case: _Case) -> Recording:
-            return self._made(case, lambda run: ForecastPlan(rows, run.step_numbers, "a fit that is being checked"))
+            replay = Replay(self._run, [self._cases[each].own for each in kept], [tried[each] for each in kept])
+            return replay.fitted(default)
 
         rows = {fold: rows_without(fold) for fold in {*folds, None}}
-        return rows[None], [under(rows[fold], case) for fold, case in zip(folds, self._cases, strict=True)]
+        return rows[None], [self._under(rows[fold], case) for fold, case in zip(folds, self._cases, strict=True)]

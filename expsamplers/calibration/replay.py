@@ -6,13 +6,11 @@ back to zero, and each row is the regression of this ideal on what a forecast ha
 so later rows learn to undo its error.
 """
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
 from expsamplers.calibration.recordings import Recording
-from expsamplers.calibration.reference import typical
 from expsamplers.calibration.rows import regress_robustly
 from expsamplers.core.host_run import HostRun
 from expsamplers.core.schedules import Array
@@ -23,19 +21,11 @@ _VALUES = 1 << 15  # of all samples together
 _LEAST_VALUES = 256  # of each
 
 
-class Shrinkage(NamedTuple):
-    """How a fit is held near the default's rows. `scripts/tune_forecast.py` chooses the values.
+RIDGE = 1.0
+"""What it costs to move a weight by 1 from the default's, in units of one sample's squared error under the default.
 
-    Attributes:
-        ridge: What a change of 1 in a weight costs, in units of one sample's squared error under the default.
-        share: How much of the regression's change is kept.
-    """
-
-    ridge: float = 0.3
-    share: float = 1.0
-
-
-SHRINKAGE = Shrinkage()
+`scripts/tune_forecast.py` chooses the value.
+"""
 
 
 class Replay:
@@ -68,39 +58,31 @@ class Replay:
             else np.zeros(run.calls)
         )
 
-    def _typical_response(self, call: int, offset: Array) -> Array:
-        """x0 moves along the state's offset, by the median slope at that level."""
-        return float(self._slopes[call]) * offset
+    def _response(self, call: int, offset: Array) -> Array:
+        """How the model's x0 moves with the state. That is along the offset, by the median slope at this level.
 
-    def _secant_response(self, call: int, offset: Array) -> Array:
-        """Along the offset that a sample had in the tried run, x0 moves as it did there (Broyden's update)."""
+        But along the offset that a sample had in its tried run, x0 moves as it did there (Broyden's update).
+        """
+        slope = float(self._slopes[call])
+        if call not in self._tried_calls:
+            return slope * offset
         index = self._tried_calls.index(call)
-        share = (offset * self._offsets[index]).sum(-1, keepdims=True) / self._lengths[index]
-        share = share.clip(-2, 2)
-        return share * self._moves[index] + self._typical_response(call, offset - share * self._offsets[index])
+        share = ((offset * self._offsets[index]).sum(-1, keepdims=True) / self._lengths[index]).clip(-2, 2)
+        return share * self._moves[index] + slope * (offset - share * self._offsets[index])
 
-    def distance(self, rows: Sequence[ForecastRow]) -> float:
-        """A rough estimate of where these rows end, which may have any pattern of calls."""
-        return self._go_through(rows, self._typical_response, is_fitting=False)[1]
-
-    def fitted(self, default: Sequence[ForecastRow]) -> tuple[ForecastRow, ...]:
-        """Rows with the pattern of the tried runs, which is that of the `default` ones."""
-        return self._go_through(default, self._secant_response, is_fitting=True)[0]
-
-    def _go_through(
-        self, rows: Sequence[ForecastRow], respond: Callable[[int, Array], Array], is_fitting: bool
-    ) -> tuple[tuple[ForecastRow, ...], float]:
+    def fitted(self, rows: Sequence[ForecastRow]) -> tuple[ForecastRow, ...]:
+        """Rows with the pattern of calls of the default's `rows`, and shrunk towards them."""
         errors = np.zeros_like(self._predictions)  # u_j − m_j
         offset = called_state = np.zeros_like(errors[0])
         history, taken = list[Array](), []
         for call, row in enumerate(rows):
             state = (self._states[call] + offset) / np.float32(self._run.levels[call].norm)
             if row.is_real:
-                history = [self._predictions[call] + respond(call, offset), *history][:MOST_PREDICTIONS]
+                history = [self._predictions[call] + self._response(call, offset), *history][:MOST_PREDICTIONS]
             operands = np.stack([state, called_state, *history], axis=1)
             weights = np.pad([row.of_state, row.of_called_state, *row.weights], (0, len(history) - len(row.weights)))
             debt, pivot = np.tensordot(self._matrix[call, :call], errors[:call], 1), self._matrix[call, call]
-            if is_fitting and abs(pivot) > 1e-6 and sum(each.is_real for each in rows[: call + 1]) <= call:
+            if abs(pivot) > 1e-6 and sum(each.is_real for each in rows[: call + 1]) <= call:
                 weights = _regression(operands, self._predictions[call] - debt / pivot, weights)
                 row = ForecastRow(row.is_real, tuple(weights[2:].tolist()), *weights[:2].tolist())
             errors[call] = weights.astype(np.float32) @ operands - self._predictions[call]
@@ -108,12 +90,11 @@ class Replay:
             if row.is_real and self._run.measured.noise.any():  # the two states then tell the noise between them
                 called_state = state
             taken.append(row)
-        return tuple(taken), typical([np.sqrt((offset**2).mean(-1))])
+        return tuple(taken)
 
 
 def _regression(operands: Array, target: Array, default: Array) -> Array:
     """The default's weights, plus a regression of what those miss."""
     wide = operands.astype(np.float64)
     vectors = np.concatenate([wide, (target - default @ wide)[:, None]], axis=1)
-    change = regress_robustly(vectors @ vectors.transpose(0, 2, 1), SHRINKAGE.ridge / len(vectors))
-    return default + SHRINKAGE.share * change
+    return default + regress_robustly(vectors @ vectors.transpose(0, 2, 1), RIDGE / len(vectors))

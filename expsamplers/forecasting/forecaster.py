@@ -13,7 +13,7 @@ from expsamplers.core.host_run import HostRun
 from expsamplers.forecasting.edits import EditWatch
 from expsamplers.forecasting.patterns import candidates, pattern
 from expsamplers.forecasting.plan import ForecastPlan, ForecastRow
-from expsamplers.forecasting.planner import Options, choose_forecast, default_lean, rows_for
+from expsamplers.forecasting.planner import Options, choose_forecast, default_tilt, rows_for
 from expsamplers.forecasting.track import Track
 from expsamplers.runtime.thresholding import Threshold
 from expsamplers.solvers.calibration import warn_if_unused
@@ -121,7 +121,7 @@ class RunForecaster:
         self._first_steps.setdefault(cause, self.run.step_numbers[self.call])
         if is_foreseen:
             left = max(1, self._options.budget(self.run) - sum(row.is_real for row in self._rows))
-            calls = {*pattern(self.run, left, default_lean(self.run), self.call), *self._options.named_calls(self.run)}
+            calls = {*pattern(self.run, left, default_tilt(self.run), self.call), *self._options.named_calls(self.run)}
         else:
             calls = {*self._calls, *candidates(self.run, self.call)[:_FRESH_CALLS]}
         self._calls = tuple(sorted(each for each in calls if each >= self.call))

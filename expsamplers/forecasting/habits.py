@@ -4,22 +4,20 @@ from typing import NamedTuple
 
 
 class Habits(NamedTuple):
-    """A tilt is how much sooner a forecast calls the model than our own sampler would; see `Lean`.
+    """A tilt is how much sooner a forecast calls the model than our own sampler would; see `pattern`.
 
     Attributes:
-        flow_tilt, guided_flow_tilt: That of a flow, without and with classifier-free guidance.
-        large_tilt, small_tilt: That of any other model's large and small latents.
+        flow_tilt, large_tilt, small_tilt: That of a flow, and of any other model's large and small latents.
         curvature: The greatest share of the second difference at high noise. There, x0 magnifies an ε model's error.
         correction: What the longest step over which a revision is trusted is multiplied by.
         excess_variance: Of the part of a picture that a sampler clips. Below that noise, clipping soon removes it.
     """
 
     flow_tilt: float = -0.5
-    guided_flow_tilt: float = 0.5
     large_tilt: float = 1.0
     small_tilt: float = 0.0
     curvature: float = 0.3
-    correction: float = 1.5
+    correction: float = 3.0
     excess_variance: float = 4.0
 
 

@@ -1,25 +1,11 @@
 """Which of a sampler's calls reach the model: about as many, at each level, as our own sampler would make there."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from expsamplers.core import grids
 from expsamplers.core.host_run import HostRun
 from expsamplers.core.schedules import EDM, Array, FlowMatching, Schedule
 from expsamplers.solvers.request import Request
-
-
-class Lean(NamedTuple):
-    """How a pattern departs from the default sampler's grid.
-
-    Attributes:
-        tilt: The calls thin out by a further e^`tilt` over the run.
-        stretch: The last call moves this share of the way to the last step.
-    """
-
-    tilt: float = 0.0
-    stretch: float = 0.0
 
 
 def is_flow(run: HostRun) -> bool:
@@ -49,8 +35,11 @@ def candidates(run: HostRun, start: int = 0) -> list[int]:
     return [start, *(start + np.flatnonzero(is_last)).tolist()]
 
 
-def pattern(run: HostRun, count: int, lean: Lean, start: int = 0) -> tuple[int, ...]:
-    """At most `count` calls from `start` on, among them the first and each of the run's breaks."""
+def pattern(run: HostRun, count: int, tilt: float, start: int = 0) -> tuple[int, ...]:
+    """At most `count` calls from `start` on, among them the first and each of the run's breaks.
+
+    Against the default sampler's grid, they thin out by a further e^`tilt` over the run.
+    """
     steps = candidates(run, start)
     calls = [start]
     if (count := min(count, len(steps))) > 1:
@@ -58,7 +47,7 @@ def pattern(run: HostRun, count: int, lean: Lean, start: int = 0) -> tuple[int, 
         times = grids.between(request.default.grid, request.schedule, count, request.first, request.last)[:count]
         wanted = [-level.angle for level in request.schedule.levels(times)]
         positions = np.interp(wanted, [-run.levels[each].angle for each in steps], range(len(steps)))
-        calls = [steps[each] for each in _spread(positions, len(steps) - 1, lean)]
+        calls = [steps[each] for each in _spread(positions, tilt)]
     for position in (each for each in run.breaks if each > start):
         movable = [each for each in calls[1:] if each not in run.breaks]
         nearest = min(movable, key=lambda each: abs(each - position), default=None)
@@ -67,17 +56,17 @@ def pattern(run: HostRun, count: int, lean: Lean, start: int = 0) -> tuple[int, 
     return tuple(calls)
 
 
-def _spread(positions: Array, last_step: int, lean: Lean) -> list[int]:
+def _spread(positions: Array, tilt: float) -> list[int]:
     """Distinct whole steps, about as dense as the fractional `positions`.
 
     With ρ_s the positions' density in step s, the calls have the density min(1, c·ρ_s·e^(−tilt·s/span)), since a step
     holds one call at most. The factor c makes that add up to the number of gaps between calls.
     """
     gaps = len(positions) - 1
-    span = round(np.clip(positions[-1] + lean.stretch * (last_step - positions[-1]), gaps, last_step))
+    span = max(round(positions[-1]), gaps)
     positions = positions * (span / max(positions[-1], 1e-6)) + 1e-6 * np.arange(gaps + 1)
     density = np.diff(np.interp(range(span + 1), positions, range(gaps + 1))) + 1e-3
-    density *= np.exp(-lean.tilt * np.arange(span) / span)
+    density *= np.exp(-tilt * np.arange(span) / span)
     calls_so_far = np.append(0, np.cumsum(_filled(density, gaps)))
     return [int(position + 0.5) for position in np.interp(range(gaps + 1), calls_so_far, range(span + 1))]
 

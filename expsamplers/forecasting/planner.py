@@ -13,7 +13,7 @@ from numbers import Integral, Real
 
 from expsamplers.core.host_run import FEW_STEPS, HostRun
 from expsamplers.forecasting import habits
-from expsamplers.forecasting.patterns import Lean, is_flow, own_request, pattern
+from expsamplers.forecasting.patterns import is_flow, own_request, pattern
 from expsamplers.forecasting.plan import UNTOUCHED, ForecastPlan, ForecastRow
 from expsamplers.forecasting.rows import default_rows
 from expsamplers.solvers.calibration import Calibration, CalibrationSource, as_calibration
@@ -78,7 +78,7 @@ def choose_forecast(run: HostRun, options: Options) -> ForecastPlan:
 
 
 def _budgeted_plan(run: HostRun, options: Options) -> ForecastPlan:
-    return default_plan(run, sorted({*pattern(run, options.budget(run), default_lean(run)), *options.named_calls(run)}))
+    return default_plan(run, sorted({*pattern(run, options.budget(run), default_tilt(run)), *options.named_calls(run)}))
 
 
 def every_call(run: HostRun, reason: str) -> ForecastPlan:
@@ -91,11 +91,11 @@ def default_plan(run: HostRun, calls: Sequence[int]) -> ForecastPlan:
     return ForecastPlan(tuple(rows_for(run, calls)), run.step_numbers, reason)
 
 
-def default_lean(run: HostRun) -> Lean:
+def default_tilt(run: HostRun) -> float:
     tuned = habits.HABITS
     if is_flow(run):
-        return Lean(tuned.guided_flow_tilt if run.is_guided else tuned.flow_tilt)
-    return Lean(tuned.large_tilt if (run.size or 0) > SMALL_LATENT else tuned.small_tilt)
+        return tuned.flow_tilt
+    return tuned.large_tilt if (run.size or 0) > SMALL_LATENT else tuned.small_tilt
 
 
 def rows_for(run: HostRun, calls: Sequence[int]) -> Iterator[ForecastRow]:

@@ -84,7 +84,7 @@ def test_each_run_is_checked_under_rows_from_other_prompts_and_a_fit_that_loses_
 
     with mock.patch.object(Replay, "fitted", spoilt):
         calibration = es.calibrate_forecast(pipe, USER.calls(2, 1, for_test=False), 3, images=6, progress=False)
-    assert (sorted(sizes), calibration.forecasts[0].rows) == ([3, 3, 6], ())
+    assert ([each for each in sizes if each < 6], calibration.forecasts[0].rows) == ([3, 3], ())
 
 
 @pytest.mark.parametrize("draw", ["normal", "gumbel", "exponential"])

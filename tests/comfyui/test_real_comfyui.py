@@ -1,5 +1,6 @@
 """The nodes inside ComfyUI itself, on tiny random models. Run with `COMFYUI=<a checkout> pytest -m comfyui`."""
 
+import importlib
 import json
 import os
 import sys
@@ -10,14 +11,15 @@ import pytest
 import torch
 from support import noise, rms
 from tiny_pipelines import BUILDERS, run
-from workloads.comfy_jobs import Job, import_comfy
+from workloads.comfy_jobs import Job, TrainedJob, import_comfy
 
 import expsamplers as es
 from expsamplers.comfyui import NODE_CLASS_MAPPINGS
 
 pytestmark = [pytest.mark.comfyui, pytest.mark.filterwarnings("ignore:Should have t[ab]:UserWarning:torchsde")]
 
-SAMPLER, FORECAST, CALIBRATE = (NODE_CLASS_MAPPINGS[name]() for name in ("ExpSampler", "ExpForecast", "ExpCalibrate"))
+SAMPLER, CALIBRATE = (NODE_CLASS_MAPPINGS[name]() for name in ("ExpSampler", "ExpCalibrate"))
+MODEL, FIT = (NODE_CLASS_MAPPINGS[name]() for name in ("ExpForecastModel", "ExpCalibrateForecast"))
 KINDS = pytest.mark.parametrize("kind", ["sd", "flux"])
 
 
@@ -75,33 +77,91 @@ def test_the_models_own_shift_counts(comfy):
     )
 
 
-@KINDS
+def k_sampled(job, model, name, steps=30, **options):
+    """Through the node that nearly every workflow has."""
+    job.sigmas.clear()
+    arguments = model, 7, steps, job.cfg, name, "simple", *job.prompts, {"samples": job.empty}
+    return job.comfy.core.KSampler().sample(*arguments, **options)[0]["samples"]
+
+
 @pytest.mark.parametrize(
-    "name",
+    ("name", "fewer_steps", "share"),
     [
-        "euler",
-        "heun",
-        "dpm_2",
-        "dpmpp_2m",
-        "euler_ancestral",
-        "dpmpp_2s_ancestral",
-        "dpmpp_2m_sde",
-        "res_multistep",
-        "uni_pc",
-        "ddim",
+        ("euler", 10, 0.3),
+        ("heun", 6, 0.3),
+        ("dpmpp_2m", 10, 0.5),
+        ("uni_pc", 10, 0.6),
+        ("euler_ancestral", 10, 0.7),
+        ("sa_solver", 10, 0.7),
+        ("euler_cfg_pp", 10, 0.5),
     ],
 )
-def test_a_forecast_keeps_the_hosts_picture_better_than_fewer_steps(comfy, kind, name, shown):
-    job, stock = Job(comfy, kind), comfy.samplers.sampler_object(name)
-    own = job(stock, job.simple(30))
-    assert torch.equal(job(*FORECAST.build(stock, 1.0), job.simple(30)), own)
-    forecast = job(*FORECAST.build(stock, 2.0, node_id="1"), job.simple(30))
-    calls = len(job.sigmas)
-    assert (calls, shown) == (15, ["Plan: the default forecast, with 15 model calls in 30 steps."])
-    job(stock, job.simple(15))
-    fewer = job(stock, job.simple(round(15 * calls / len(job.sigmas))))
-    # A Brownian tree keeps the picture under fewer steps too; docs/forecast.md states that limit.
-    assert rms(forecast - own) < (2 if name == "dpmpp_2m_sde" else 1) * rms(fewer - own)
+@torch.inference_mode()
+def test_the_model_node_keeps_ksamplers_picture_better_than_fewer_steps(comfy, name, fewer_steps, share, shown):
+    job = TrainedJob(comfy, "sd")
+    job.cfg = 1.0 if "cfg_pp" in name else job.cfg
+    (same,) = MODEL.build(job.model, 1.0)
+    (faster,) = MODEL.build(same, 3.0, node_id="1")
+    own = k_sampled(job, job.model, name)
+    assert torch.equal(k_sampled(job, same, name), own)
+    forecast = k_sampled(job, faster, name)
+    assert (len(job.sigmas), shown[0].startswith("Plan: the default"), "Miss: " in shown[0]) == (10, True, True)
+    assert rms(forecast - own) < share * rms(k_sampled(job, job.model, name, fewer_steps) - own)
+
+
+@KINDS
+@torch.inference_mode()
+def test_inpainting_and_stages_keep_to_their_budgets(comfy, kind):
+    job = Job(comfy, kind)
+    (job.model,), mask = MODEL.build(job.model, 3.0), torch.zeros(8, 8)
+    mask[:, 4:] = 1
+    result = job("euler", job.simple(30), picture := noise(*job.empty.shape), noise_mask=mask)
+    torch.testing.assert_close(result[..., :4], picture[..., :4], atol=1e-4, rtol=1e-4)
+    calls, latent = [len(job.sigmas)], {"samples": job.empty}
+    for adds_noise, start, end in (("enable", 0, 9), ("disable", 9, 18)):
+        job.sigmas.clear()
+        arguments = job.model, adds_noise, 7, 18, job.cfg, "euler", "simple", *job.prompts, latent, start, end
+        (latent,) = comfy.core.KSamplerAdvanced().sample(*arguments, "enable")
+        calls.append(len(job.sigmas))
+    assert calls == [10, 3, 3]
+
+
+@torch.inference_mode()
+def test_a_conditioning_that_begins_during_the_run_arrives(comfy):
+    job = TrainedJob(comfy, "sd")
+    plain, ((prompt, options),) = k_sampled(job, job.model, "euler"), job.prompts[0]
+    job.prompts[0] = [[prompt, options | {"end_percent": 0.6}], [prompt + 20, options | {"start_percent": 0.6}]]
+    own = k_sampled(job, job.model, "euler")
+    assert rms(k_sampled(job, *MODEL.build(job.model, 3.0), "euler") - own) < 0.15 * rms(own - plain)
+
+
+@torch.inference_mode()
+def test_comfyuis_own_guidance_with_momentum_is_left_as_it_is(comfy, shown):
+    job, node = TrainedJob(comfy, "sd", 2), importlib.import_module("comfy_extras.nodes_apg").APG
+    model = node.execute(job.model, 1.0, 5.0, -0.5)[0]
+    own = k_sampled(job, model, "euler")
+    assert torch.equal(k_sampled(job, *MODEL.build(model, 3.0, node_id="1"), "euler"), own)
+    assert "momentum" in shown[0]
+
+
+@torch.inference_mode()
+def test_a_forecast_that_is_fitted_here_serves_ksampler(comfy, shown):
+    job = TrainedJob(comfy, "sd", 2)
+    inputs = comfy.samplers.sampler_object("dpmpp_2m"), job.simple(20), {"samples": job.empty}, job.cfg
+    FIT.calibrate(*MODEL.build(job.model, 5.0), *job.prompts, *inputs, 2.0, "fit", node_id="1")
+    assert (len(job.sigmas) <= 35 * 20, "dB" in shown[-1]) == (True, True)
+    k_sampled(job, *MODEL.build(job.model, 2.0, "fit.json", "1"), "dpmpp_2m", 20)
+    assert (len(job.sigmas), shown[-1].startswith("Plan: the fitted forecast")) == (10, True)
+
+
+def test_a_latent_of_several_parts_is_fitted_or_refused_by_name(comfy):
+    job = Job(comfy, "sd")
+    job.model.model.apply_model = lambda x, sigma, **_: x.tanh()
+    latent = {"samples": comfy.nested_tensor.NestedTensor([job.empty, torch.zeros(1, 4, 5)])}
+    inputs = comfy.samplers.sampler_object("euler"), job.simple(12), latent, job.cfg
+    assert "dB" in FIT.calibrate(job.model, *job.prompts, *inputs, 2.0, "parts", 2)["result"][0]
+    with pytest.raises(ValueError, match="several parts"):
+        CALIBRATE.calibrate(job.model, *job.prompts, latent, job.cfg, "parts")
 
 
 @KINDS
@@ -116,8 +176,6 @@ def test_a_calibration_is_saved_listed_and_run_and_keeps_what_inpainting_keeps(c
         result = job(*SAMPLER.build(job.model, steps, 1.0, f"{kind}.json", node_id="1"), picture, noise_mask=mask)
         assert shown[-1].startswith(plan)
         torch.testing.assert_close(result[..., :4], picture[..., :4], atol=1e-4, rtol=1e-4)
-    job(*FORECAST.build(comfy.samplers.sampler_object("euler"), 3.0, f"{kind}.json", "1"), job.simple(30))
-    assert "derived from the profile" in shown[-1]
 
     # The same file serves in diffusers, where FLUX's latents are packed, and one from there serves here.
     pipe, call = BUILDERS[kind]()
@@ -158,8 +216,12 @@ def test_k_sigmas_spaces_a_grid_as_the_host_does(comfy, grid):
 
 def test_the_example_workflow_has_the_inputs_that_the_nodes_declare(comfy):
     workflow = json.loads((Path(__file__).parents[2] / "docs" / "comfyui-workflow.json").read_text())
-    classes = comfy.nodes.NODE_CLASS_MAPPINGS | NODE_CLASS_MAPPINGS
-    checked = [node for node in workflow.values() if node["class_type"] in classes]
-    assert {"ExpForecast", "ExpSampler", "SamplerCustom"} <= {node["class_type"] for node in checked}
-    for node in checked:
-        assert node["inputs"].keys() == classes[node["class_type"]].INPUT_TYPES()["required"].keys()
+    classes = comfy.core.NODE_CLASS_MAPPINGS | NODE_CLASS_MAPPINGS
+    for node in workflow["nodes"]:
+        inputs = classes[node["type"]].INPUT_TYPES()["required"]
+        linked = [each["name"] for each in node["inputs"]]
+        # A seed has a second widget, which says whether it changes.
+        assert len(linked) + len(node["widgets_values"]) == len(inputs) + ("seed" in inputs)
+        assert set(linked) <= inputs.keys()
+    own, forecast = (node["widgets_values"] for node in workflow["nodes"] if node["type"] == "KSampler")
+    assert (own == forecast, own[1]) == (True, "fixed")

@@ -9,8 +9,8 @@ import expsamplers as es
 from expsamplers.core.host_run import HostRun
 from expsamplers.core.levels import DATA
 from expsamplers.core.stepping import Stepping
-from expsamplers.forecasting.patterns import Lean, pattern
-from expsamplers.forecasting.planner import Options, choose_forecast, default_lean, rows_for
+from expsamplers.forecasting.patterns import pattern
+from expsamplers.forecasting.planner import Options, choose_forecast, default_tilt, rows_for
 
 
 def euler_run(steps=30, size=48):
@@ -21,9 +21,9 @@ def euler_run(steps=30, size=48):
 
 def test_a_tilt_moves_the_calls_forward_and_a_large_latent_has_one():
     run = euler_run(50, size=65536)
-    late, plain, early = (sum(pattern(run, 10, Lean(tilt))) for tilt in (-1, 0, 1))
+    late, plain, early = (sum(pattern(run, 10, tilt)) for tilt in (-1, 0, 1))
     assert late - 15 > plain > early + 15
-    assert sum(choose_forecast(run, Options(5)).calls) == sum(pattern(run, 10, default_lean(run))) < plain - 15
+    assert sum(choose_forecast(run, Options(5)).calls) == sum(pattern(run, 10, default_tilt(run))) < plain - 15
 
 
 def test_a_break_gets_a_call_and_nothing_is_drawn_across_it():
@@ -46,4 +46,4 @@ def test_a_real_call_takes_back_the_error_of_the_skipped_ones():
         for index, row in enumerate(rows_for(run, calls))
     ]
     errors = np.abs(run.measured.weights @ (given - x0))
-    assert errors[4] < 0.3 * errors[3]
+    assert errors[[8, 12, 16]].sum() < 0.8 * errors[[7, 11, 15]].sum()

@@ -59,11 +59,11 @@ class Settings:
             self._places += [
                 (owner, name) for owner in owners for name in owner if "guidance" in name or "_scale" in name[-6:]
             ]
-        values = {"settings": [{name.strip("_"): owner.get(name)} for owner, name in self._places]}
+        values = {f"{name}#{index}": owner.get(name) for index, (owner, name) in enumerate(self._places)}
         name = self._before and self._before.change(values)
         if name or not self._before:
             self._before = Snapshot(values)
-        return f"{name} changed" if name else None
+        return f"{name.partition('#')[0].strip('_')} changed" if name else None
 
 
 def has_momentum(pipe: Any, arguments: Mapping[str, Any]) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from expsamplers.forecasting.forecaster import RunForecaster
 from expsamplers.forecasting.snapshot import PLAIN, Snapshot, leaves
 from expsamplers.hosts.kdiffusion.host import conditions_in_force
-from expsamplers.hosts.kdiffusion.measuring import HOOKS, Behaviour, hooks_in, run_hooks
+from expsamplers.hosts.kdiffusion.measuring import HOOKS, Behaviour, conditioning_in, hooks_in, run_hooks
 
 _MOMENTUM = "the denoiser carries a state from call to call, as guidance with momentum does"
 
@@ -61,7 +61,7 @@ class Calls:
 
         hooks = hooks_in(keywords)
         users_hooks, samplers_hooks = hooks[: len(hooks) - self._hooks], hooks[len(hooks) - self._hooks :]
-        arguments, conditions = {"an argument": args, **keywords}, conditions_in_force(self._model, max(levels))
+        arguments, conditions = conditioning_in(args, keywords), conditions_in_force(self._model, max(levels))
         if forecaster.may_skip and forecaster.call:
             if name := self._arguments.change(arguments) or self._attributes.change(dict(_held_by(self._model))):
                 forecaster.note(f"{name} changed")
@@ -111,6 +111,6 @@ def _held_by(owner: Any, depth: int = 2, prefix: str = "") -> Iterator[tuple[str
 
 def _latents_held(model: Any, keywords: Mapping[str, Any], x: Tensor) -> dict[int, Tensor]:
     """Tensors like `x` that the denoiser holds, or a function among its arguments, as ComfyUI's guidance hooks are."""
-    owners = [model, *(value for _, value in leaves(keywords, "") if callable(value))]
+    owners = [model, *(value for _, value in leaves(keywords) if callable(value))]
     values = (value for owner in owners for _, value in _held_by(owner))
     return {id(value): value for value in values if isinstance(value, Tensor) and value.shape == x.shape}

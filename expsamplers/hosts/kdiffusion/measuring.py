@@ -20,6 +20,8 @@ from expsamplers.forecasting.snapshot import leaves
 HOOKS = "sampler_post_cfg_function"  # through which ComfyUI's CFG++ samplers take the unconditional output
 _CALLS_PER_STEP = 8  # as many as a Runge–Kutta sampler may make
 _HOSTS_OWN = ("sigmas", "noise", "latent_image")  # which ComfyUI sets on its denoiser before a run
+# RES4LYF's state, stage, next level and settings
+_WHEREABOUTS = ("x_tmp", "row", "sigma_next", "ExtraOptions", "model_sampling")
 _FROM_INSIDE = "the sampler takes something from inside each model call, so none can be skipped"
 _SEVERAL = "the sampler calls the model several times at one level, as for tiles or context windows"
 
@@ -44,17 +46,26 @@ def hooks_in(keywords: Mapping[str, Any]) -> list[Callable[..., Any]]:
     return list((keywords.get("model_options") or {}).get(HOOKS, ()))
 
 
+def conditioning_in(args: tuple[Any, ...], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """A call's further arguments, less those in which a sampler only restates where it is."""
+    arguments, options = {"an argument": args, **keywords}, keywords.get("model_options") or {}
+    if inner := options.get("transformer_options"):
+        kept = {name: value for name, value in inner.items() if name not in _WHEREABOUTS}
+        arguments["model_options"] = options | {"transformer_options": kept}
+    return arguments
+
+
 class _Impulses:
     """It stands in for the denoiser, and notes what it is given."""
 
     def __init__(self, model: Any, probe: Probe, extra_args: Mapping[str, Any]) -> None:
-        known = {id(value) for _, value in leaves(extra_args, "")}
+        known = {id(value) for _, value in leaves(extra_args)}
         vars(self).update(_model=model, _probe=probe, _known=known, _users_hooks=len(hooks_in(extra_args)))
-        vars(self).update(states=[], sigmas=[], hook_counts=set())
+        vars(self).update(seen_states=[], seen_sigmas=[], hook_counts=set())
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._model, name)
-        if self.states and isinstance(value, Tensor | None) and name not in _HOSTS_OWN:
+        if self.seen_states and isinstance(value, Tensor | None) and name not in _HOSTS_OWN:
             raise UnservedError(_FROM_INSIDE)
         return value
 
@@ -62,11 +73,11 @@ class _Impulses:
         if tuple(x.shape) != self._probe.shape:
             raise UnservedError(_SEVERAL)
         hooks = hooks_in(keywords)[self._users_hooks :]
-        functions = {id(value) for _, value in leaves([args, keywords], "") if callable(value)}
+        functions = {id(value) for _, value in leaves(conditioning_in(args, keywords)) if callable(value)}
         if functions - self._known - set(map(id, hooks)):
             raise UnservedError(_FROM_INSIDE)
-        self.states.append(x.clone())
-        self.sigmas.append(float(torch.as_tensor(sigma).flatten()[0]))
+        self.seen_states.append(x.clone())
+        self.seen_sigmas.append(float(torch.as_tensor(sigma).flatten()[0]))
         self.hook_counts.add(len(hooks))
         denoised = self._probe.impulse()
         return run_hooks(hooks, denoised, self._probe.impulse(), x, sigma) if hooks else denoised
@@ -92,7 +103,7 @@ def measure(
             result = _stand_in(sampler)(
                 denoiser, probe.impulse(), _copied(sigmas), **_harmless(sampler, options, probe)
             )
-            weights, noise = probe.read([*denoiser.states, result])
+            weights, noise = probe.read([*denoiser.seen_states, result])
     except UnservedError:
         raise
     except Exception as error:  # it is the user's sampler, and may need anything
@@ -108,7 +119,7 @@ def measure(
     if (np.abs(np.diff(weights[rows[:-1]], axis=0)).max(1, initial=0) < 1e-7).any():
         raise UnservedError(_SEVERAL)
     return Behaviour(
-        tuple(map(Visit, denoiser.sigmas, is_own.tolist(), strict=True)),
+        tuple(map(Visit, denoiser.seen_sigmas, is_own.tolist(), strict=True)),
         stepping_from(weights[rows], noise[rows], columns.tolist()),
         stepping_from(weights[rows], noise[rows], (columns + 1).tolist()) if hooks else None,
         hooks,

@@ -1,6 +1,7 @@
 """Two processes share a network on gloo. They would hang unless both ran it at the same steps."""
 
 from datetime import timedelta
+from unittest import mock
 
 import diffusers
 import pytest
@@ -28,9 +29,18 @@ def worker(rank, parallelism, folder):
     call["prompt_embeds"] = call["prompt_embeds"][:, :4]  # each process takes half of the tokens
     alone = [pictures_and_calls(pipe, call, edits) for edits in (False, True)]
     if parallelism == "fsdp":
-        fully_shard(pipe.transformer, mesh=distributed.init_device_mesh("cpu", (2,)))
+        mesh = distributed.init_device_mesh("cpu", (2,))
+        for part in (*pipe.transformer.transformer_blocks, pipe.transformer):
+            fully_shard(part, mesh=mesh)
     else:
-        pipe.transformer.enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=2))
+        # diffusers looks for an accelerator, which torch's CUDA build claims to have.
+        with (
+            mock.patch.object(torch._C, "_get_accelerator", return_value=torch.device("cpu")),
+            mock.patch.multiple(
+                torch.accelerator, device_count=lambda: 1, current_accelerator=lambda *_: torch.device("cpu")
+            ),
+        ):
+            pipe.transformer.enable_parallelism(config=diffusers.ContextParallelConfig(ulysses_degree=2))
     for edits, (expected, calls) in zip((False, True), alone, strict=True):
         picture, shared_calls = pictures_and_calls(pipe, call, edits)
         torch.testing.assert_close(picture, expected, atol=1e-3, rtol=1e-3)
