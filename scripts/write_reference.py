@@ -13,14 +13,17 @@ SECTIONS = {
     "Pipelines": [
         "forecast",
         "Forecast",
+        "Forecaster",
         "attach",
         "ExpScheduler",
         *(name for name in es.__all__ if re.fullmatch("Exp.+Scheduler", name)),
         "StepOutput",
     ],
     "Calibrating and comparing": [
+        "calibrate_forecast",
         "calibrate",
         "Calibration",
+        "FittedForecast",
         "Fit",
         "Match",
         "KeptPictures",

@@ -53,3 +53,9 @@ def sample_heun(model, x, sigmas):
 def sampled(sampler, sigmas, shift=3.0, cfg=4.0, **extra):
     denoiser = Denoiser(CONST(shift), cfg)
     return sampler.sampler_function(denoiser, noise(2, 3, 4, 4), sigmas, extra_args=extra), denoiser.sigmas
+
+
+def readable(text):
+    """A node's text as one line, once each of its own lines is seen to fit across the node."""
+    assert max(map(len, text.splitlines())) < 30
+    return text.replace("\n", " ")

@@ -38,6 +38,8 @@ def sandbox(tmp_path, monkeypatch, text_model, image_model):
         monkeypatch.setattr(DiffusionPipeline, loader, classmethod(load))
     for allowance in ("PROFILE_CALLS", "CALLS_PER_BUDGET"):  # fewer images, to keep the examples quick
         monkeypatch.setattr(f"expsamplers.calibration.calibrator.{allowance}", 200)
+    for allowance in ("FIRST_COST", "FURTHER_COST"):
+        monkeypatch.setattr(f"expsamplers.calibration.forecast_calibrator.{allowance}", 8)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
     torch.manual_seed(0)
 
@@ -58,11 +60,10 @@ def test_the_python_examples_run(page):
 def test_the_commands_are_valid_and_those_that_generate_run():
     Path("prompts.txt").write_text("a fox\n")
     toy_calibration().save("my-model.json")
-    cli(["calibrate", "--profile-only", "--num-images", "2"], standalone_mode=False)  # for the README's `generate`
     for name in ("photo.png", "mask.png"):
         Image.new("RGB", (64, 64), "white").save(name)
     lines = "".join(block for page in PAGES for block in blocks(page, "sh"))
-    commands = [shlex.split(line) for line in re.findall(r"expsamplers ((?:generate|calibrate|compare) .*)", lines)]
+    commands = [shlex.split(line) for line in re.findall(r"expsamplers ((?:generate|calibrate|calibrate-forecast|compare) .*)", lines)]
     assert {name for name, *_ in commands} == set(cli.commands)
     for index, (name, *arguments) in enumerate(commands):
         if name == "generate":
@@ -74,8 +75,18 @@ def test_the_commands_are_valid_and_those_that_generate_run():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+
+
+def test_the_manual_is_short():
+    prose = [page for page in PAGES if page.stem not in ("api", "changelog")]
+    assert len(PAGES) <= 1 + 15
+    assert sum(len(page.read_text(encoding="utf-8").split()) for page in prose) <= 14_000
 
 
 def test_the_api_reference_is_current_and_whole():

@@ -16,19 +16,20 @@ _KEY = "expsamplers"
 _MISSES_SHOWN = 8
 
 
-def with_forecast(sampler: Any, speedup: float, calibration: Calibration | None = None, node_id: Any = None) -> Any:
+def with_forecast(sampler: Any, speedup: float, calibration: Calibration | None = None, on_plan: Any = None) -> Any:
     """A copy of ComfyUI's sampler object, with this forecast in place of any other."""
     if not hasattr(sampler, "sampler_function"):
         raise ValueError(f"a {type(sampler).__name__} is no k-diffusion sampler, so it cannot be forecast")
     twin, function = copy.copy(sampler), sampler.sampler_function
     plain = function.sampler if isinstance(function, KForecast) else function
-    twin.sampler_function = k_forecast(plain, speedup, calibration, on_plan=partial(_show_plan, node_id))
+    twin.sampler_function = k_forecast(plain, speedup, calibration, on_plan=on_plan)
     return twin
 
 
 def _show_plan(node_id: Any, plan: ForecastPlan) -> None:
     misses = ", ".join(f"{each:.3g}" for each in plan.miss[:_MISSES_SHOWN]) + ", …" * (len(plan.miss) > _MISSES_SHOWN)
-    show(node_id, f"Plan: {plan.reason}." + f"\nMiss: {misses}" * any(plan.miss))
+    gist = f"Made {len(plan.calls)} of {len(plan.rows)} calls\nMiss: {misses}"
+    show(node_id, f"{gist if len(plan.calls) < len(plan.rows) else 'Nothing was skipped'}\nPlan: {plan.reason}.")
 
 
 class ExpForecast:
@@ -45,7 +46,7 @@ class ExpForecast:
     def build(
         self, sampler: Any, speedup: float = 3.0, calibration: str = NO_CALIBRATION, node_id: Any = None
     ) -> tuple[Any]:
-        return (with_forecast(sampler, speedup, chosen_calibration(calibration), node_id),)
+        return (with_forecast(sampler, speedup, chosen_calibration(calibration), partial(_show_plan, node_id)),)
 
 
 class ExpForecastModel:
@@ -64,9 +65,8 @@ class ExpForecastModel:
     ) -> tuple[Any]:
         from comfy.patcher_extension import WrappersMP
 
-        wrap = partial(
-            with_forecast, speedup=check_speedup(speedup), calibration=chosen_calibration(calibration), node_id=node_id
-        )
+        options = {"calibration": chosen_calibration(calibration), "on_plan": partial(_show_plan, node_id)}
+        wrap = partial(with_forecast, speedup=check_speedup(speedup), **options)
         model = model.clone()
         model.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, _KEY)
         model.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, _KEY, partial(_sample, wrap, node_id))
@@ -78,7 +78,7 @@ def _sample(wrap: Callable[[Any], Any], node_id: Any, executor: Any, /, *args: A
     sampler = executor.class_obj
     function = getattr(sampler, "sampler_function", None)
     if function is None or isinstance(function, KForecast) or str(function.__module__).startswith("expsamplers."):
-        show(node_id, "Nothing was skipped here, as the sampler " + ("is one of ours." if function else "is unknown."))
+        show(node_id, f"Not used: the sampler is {'one of ours' if function else 'of an unknown kind'}.")
         return executor(*args, **keywords)
     twin = wrap(sampler)
     return executor.new_class_executor(twin.sample, twin, executor.wrappers, executor.idx + 1).execute(

@@ -3,6 +3,7 @@
 import logging
 import re
 import sys
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ CATEGORY = "sampling/custom_sampling/expsamplers"
 NO_CALIBRATION = "none"
 NODE_ID = {"node_id": "UNIQUE_ID"}
 MORE_PROMPTS = {f"positive_{number}": ("CONDITIONING",) for number in range(2, 9)}
+_LINE = 27  # characters that fit across a new node; the browser would break longer lines within words
 
 
 def folder() -> Path:
@@ -47,7 +49,8 @@ def new_file(name: str) -> Path:
 def save(calibration: Calibration, path: Path, node_id: Any) -> dict[str, Any]:
     """Write the file beside any of that name, and return the node's result."""
     saved = write_new(path, as_bytes(calibration.to_dict()))
-    summary = f"Saved {saved.name}. Press R to see it in the lists.\n{calibration}"
+    promises = "".join(f"9 in 10 reach {fit.promised_psnr:.1f} dB\n" for fit in calibration.forecasts)
+    summary = f"{promises}Saved {saved.name}\nPress R to see it in the lists.\n{calibration}"
     show(node_id, summary)
     return {"ui": {"text": (summary,)}, "result": (summary,)}
 
@@ -75,8 +78,8 @@ def progress_on(node_id: Any) -> Progress:
 
 
 def show(node_id: Any, text: str) -> None:
-    """On the node itself, if a server is running, and in the log."""
+    """On the node and in the log. A new node has room for two lines, so lead with the gist."""
     logging.getLogger("expsamplers").info(text)
     server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
     if server and node_id is not None:
-        server.send_progress_text(text, node_id)
+        server.send_progress_text("\n".join(textwrap.fill(line, _LINE) for line in text.splitlines()), node_id)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from k_hosts import CONST, Denoiser, sample_euler, sampled
+from k_hosts import CONST, Denoiser, readable, sample_euler, sampled
 from support import noise, rms, toy_calibration
 
 import expsamplers as es
@@ -44,7 +44,9 @@ def host(monkeypatch, tmp_path):
         "model_management": {"throw_exception_if_processing_interrupted": lambda: None},
     }
     modules = {f"comfy.{name}": SimpleNamespace(**part) for name, part in parts.items()}
-    server = SimpleNamespace(instance=SimpleNamespace(send_progress_text=lambda text, node: shown.append(text)))
+    server = SimpleNamespace(
+        instance=SimpleNamespace(send_progress_text=lambda text, node: shown.append(readable(text)))
+    )
     modules["comfy"] = SimpleNamespace(**{name: modules[f"comfy.{name}"] for name in parts})
     modules |= {"folder_paths": SimpleNamespace(models_dir=tmp_path), "server": SimpleNamespace(PromptServer=server)}
     for name, module in modules.items():
@@ -87,16 +89,16 @@ def test_the_forecast_node_follows_its_speedup_and_shows_the_miss(host, speedup,
     (inner,) = FORECAST.build(stock, 3.0)
     _, sigmas = sampled(*FORECAST.build(inner, speedup, node_id=1), simple_sigmas(CONST(3.0), "simple", 24))
     assert (len(sigmas), stock.sampler_function) == (calls, sample_euler)
-    assert re.fullmatch(rf"Plan: the default forecast, with {calls} .*\nMiss: [\d.]+, [\d.]+", host[-1], re.DOTALL)
+    assert re.fullmatch(rf"Made {calls} of 24 calls Miss: [\d.]+, [\d.]+ Plan: the default forecast.*", host[-1])
 
 
 def test_a_forecast_is_fitted_saved_and_run(host, always_keep):
     stock, sigmas = sys.modules["comfy.samplers"].KSAMPLER(sample_euler), simple_sigmas(CONST(3.0), "simple", 24)
     latent = {"samples": torch.zeros(2, 3, 4, 4), "downscale_ratio_spacial": 8}
     FIT.calibrate(model_with(3.0), [], [], stock, sigmas, latent, 4.0, 3.0, "mine", 8, node_id=1, positive_2=[])
-    assert re.search(r"Saved mine.json.*in\sten\sreach\s[\d.]+\sdB", host[-1], re.DOTALL)
+    assert re.match(r"9 in 10 reach [\d.]+ dB Saved mine.json", host[-1])
     _, called = sampled(*FORECAST.build(stock, 3.0, "mine.json", 1), sigmas)
-    assert (len(called), host[-1].startswith("Plan: the fitted forecast")) == (8, True)
+    assert (len(called), "Plan: the fitted forecast" in host[-1]) == (8, True)
     assert sys.modules["comfy.sample"].ratios == [{"downscale_ratio_spacial": 8}]
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from k_hosts import readable
 from support import noise, rms
 from tiny_pipelines import BUILDERS, run
 from workloads.comfy_jobs import Job, TrainedJob, import_comfy
@@ -31,7 +32,7 @@ def comfy(tmp_path_factory):
 @pytest.fixture
 def shown(monkeypatch):
     texts = []
-    server = types.SimpleNamespace(send_progress_text=lambda text, node: texts.append(text))
+    server = types.SimpleNamespace(send_progress_text=lambda text, node: texts.append(readable(text)))
     monkeypatch.setitem(
         sys.modules, "server", types.SimpleNamespace(PromptServer=types.SimpleNamespace(instance=server))
     )
@@ -105,7 +106,7 @@ def test_the_model_node_keeps_ksamplers_picture_better_than_fewer_steps(comfy, n
     own = k_sampled(job, job.model, name)
     assert torch.equal(k_sampled(job, same, name), own)
     forecast = k_sampled(job, faster, name)
-    assert (len(job.sigmas), shown[0].startswith("Plan: the default"), "Miss: " in shown[0]) == (10, True, True)
+    assert (len(job.sigmas), "Plan: the default" in shown[0], "Miss: " in shown[0]) == (10, True, True)
     assert rms(forecast - own) < share * rms(k_sampled(job, job.model, name, fewer_steps) - own)
 
 
@@ -151,7 +152,7 @@ def test_a_forecast_that_is_fitted_here_serves_ksampler(comfy, shown):
     FIT.calibrate(*MODEL.build(job.model, 5.0), *job.prompts, *inputs, 2.0, "fit", node_id="1")
     assert (len(job.sigmas) <= 35 * 20, "dB" in shown[-1]) == (True, True)
     k_sampled(job, *MODEL.build(job.model, 2.0, "fit.json", "1"), "dpmpp_2m", 20)
-    assert (len(job.sigmas), shown[-1].startswith("Plan: the fitted forecast")) == (10, True)
+    assert (len(job.sigmas), "Plan: the fitted forecast" in shown[-1]) == (10, True)
 
 
 def test_a_latent_of_several_parts_is_fitted_or_refused_by_name(comfy):
