@@ -57,6 +57,7 @@ CLIPPING = [
 type Trials = Mapping[str, tuple[Sequence[float], list[UserRun]]]
 
 HABITS: Trials = {
+    "few_calls": ((0, 4, 7, 10), GUIDED_FLOWS[2:] + SMALL[2:]),
     "excess_variance": ((1.0, 4.0, 16.0), CLIPPING),
     "flow_tilt": ((-1.0, -0.5, 0.0), FLOWS + GUIDED_FLOWS),
     "small_tilt": ((-0.5, 0.0, 0.5), SMALL),

@@ -63,7 +63,10 @@ def test_the_commands_are_valid_and_those_that_generate_run():
     for name in ("photo.png", "mask.png"):
         Image.new("RGB", (64, 64), "white").save(name)
     lines = "".join(block for page in PAGES for block in blocks(page, "sh"))
-    commands = [shlex.split(line) for line in re.findall(r"expsamplers ((?:generate|calibrate|calibrate-forecast|compare) .*)", lines)]
+    commands = [
+        shlex.split(line)
+        for line in re.findall(r"expsamplers ((?:generate|calibrate|calibrate-forecast|compare) .*)", lines)
+    ]
     assert {name for name, *_ in commands} == set(cli.commands)
     for index, (name, *arguments) in enumerate(commands):
         if name == "generate":

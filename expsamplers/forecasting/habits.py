@@ -10,6 +10,7 @@ class Habits(NamedTuple):
         flow_tilt, large_tilt, small_tilt: That of a flow, and of any other model's large and small latents.
         curvature: The greatest share of the second difference at high noise. There, x0 magnifies an ε model's error.
         correction: What the longest step over which a revision is trusted is multiplied by.
+        few_calls: With at most this many, a guided run on a small latent holds x0. It is too stiff for any slope.
         excess_variance: Of the part of a picture that a sampler clips. Below that noise, clipping soon removes it.
     """
 
@@ -18,6 +19,7 @@ class Habits(NamedTuple):
     small_tilt: float = 0.0
     curvature: float = 0.3
     correction: float = 3.0
+    few_calls: int = 7
     excess_variance: float = 4.0
 
 

@@ -91,17 +91,23 @@ def default_plan(run: HostRun, calls: Sequence[int]) -> ForecastPlan:
     return ForecastPlan(tuple(rows_for(run, calls)), run.step_numbers, reason)
 
 
+def _is_large(run: HostRun) -> bool:
+    return (run.size or 0) > SMALL_LATENT
+
+
 def default_tilt(run: HostRun) -> float:
     tuned = habits.HABITS
     if is_flow(run):
         return tuned.flow_tilt
-    return tuned.large_tilt if (run.size or 0) > SMALL_LATENT else tuned.small_tilt
+    return tuned.large_tilt if _is_large(run) else tuned.small_tilt
 
 
 def rows_for(run: HostRun, calls: Sequence[int]) -> Iterator[ForecastRow]:
     """The default's rows from `calls[0]` on. They are worked out as they are taken, since an event may end them."""
     damping, tuned = own_request(run, len(calls)).default.damping, habits.HABITS
-    if run.adds_noise:  # x0 is then nearly a martingale, which is best held, and best revised by a line
+    is_too_stiff = run.is_guided and not _is_large(run) and not calls[0] and len(calls) <= tuned.few_calls
+    # Under fresh noise x0 is nearly a martingale, which is best held, and best revised by a line.
+    if run.adds_noise or is_too_stiff:
         return default_rows(run, calls, replace(damping, corrector_length=math.inf), depth=1)
     damping = replace(
         damping,
