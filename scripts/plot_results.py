@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from statistics import mean
 
 import click
 from matplotlib.axes import Axes
@@ -17,7 +18,7 @@ WORKLOADS = {
     "latents-sdxl-5-x8": "StableDiffusionXLPipeline, guidance 5",
     "cifar-epsilon-1": "CIFAR-10",
 }
-FORECASTS = {"flux-50": "FLUX, Euler at 50", "flux-28": "FLUX, Euler at 28", "sdxl-euler": "SDXL, Euler at 50"}
+FORECASTS = {"flux-50": "FLUX, Euler at 50", "flux-28": "FLUX, Euler at 28", "rough": "FLUX, rough, at 50"}
 OURS = {"default": "our default", "profile": "calibrated", "fitted": "calibrated for the step count"}
 
 
@@ -30,12 +31,20 @@ def draw_calls(axes: Axes, name: str, results: Path) -> None:
 
 
 def draw_forecasts(axes: Axes, name: str, results: Path) -> None:
-    points = sorted(json.loads((results / f"forecast-{name}.json").read_bytes()), key=lambda each: each["calls"])
-    lines = {"fewer steps": "k.:", "forecast": "C0o-", "calibrated": "C1o-"}
-    marks = {"FirstBlockCache": "C2x", "MagCache": "C3+", "TaylorSeerCache": "C4*"}
+    files = (results / f"{part}-{name}.json" for part in ("forecast", "rivals"))
+    points = sorted((each for file in files for each in json.loads(file.read_bytes())), key=lambda each: each["calls"])
+    lines = {"fewer steps": "k.:", "default": "C0o-", "fitted": "C1o-"}
+    marks = {
+        "FirstBlockCache": "C2x",
+        "MagCache": "C3+",
+        "TaylorSeerCache": "C4*",
+        "cache-dit": "C5.",
+        "Spectrum": "C61",
+    }
     for sampler, style in (lines | marks).items():
-        if shown := [each for each in points if each["sampler"] == sampler and each["rms"]]:
-            axes.loglog([each["calls"] for each in shown], [each["rms"] for each in shown], style, label=sampler)
+        shown = [each for each in points if each["sampler"] == sampler and any(each["errors"])]
+        label = f"{sampler} forecast" if sampler in ("default", "fitted") else sampler
+        axes.loglog([each["calls"] for each in shown], [mean(each["errors"]) for each in shown], style, label=label)
 
 
 @click.command(help=__doc__)
@@ -54,7 +63,7 @@ def main(results: Path) -> None:
             axes.xaxis.set_minor_formatter(NullFormatter())
             axes.grid(alpha=0.3)
         figure.axes[0].set_ylabel(distance)
-        figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=6)
+        figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=8)
         figure.savefig(DOCS / f"{file}.png", dpi=100)
     Image.open(results / "forecast-flux-50.png").convert("RGB").reduce(2).save(DOCS / "forecast-sheet.jpg", quality=92)
 

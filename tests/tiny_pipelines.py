@@ -12,6 +12,7 @@ foreign keys. The weights are random: use these to test plumbing and parity, nev
 """
 
 import functools
+import warnings
 from types import SimpleNamespace
 
 import diffusers as df
@@ -569,6 +570,21 @@ def cosmos2():
     """Steps x0 + σ·ε with the flow's scheduler."""
     scheduler = df.FlowMatchEulerDiscreteScheduler(use_karras_sigmas=True)
     return df.Cosmos2TextToImagePipeline(scheduler=scheduler, **_cosmos_parts()), {**_text(), "height": 32, "width": 32}
+
+
+def stable_audio():
+    """Returns sound. Its usual scheduler needs torchsde, so this is the nearest that does not."""
+    torch.manual_seed(0)
+    sizes = {"in_channels": 3, "out_channels": 3, "num_attention_heads": 2, "num_key_value_attention_heads": 2}
+    widths = {"cross_attention_dim": 4, "cross_attention_input_dim": 4, "global_states_input_dim": 8}
+    model = df.StableAudioDiTModel(8, num_layers=1, attention_head_dim=4, time_proj_dim=8, **sizes, **widths)
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # of its weight_norm
+        vae = df.AutoencoderOobleck(6, [1, 2], [2, 4], decoder_channels=3, decoder_input_channels=3, sampling_rate=4)
+    projection = df.StableAudioProjectionModel(text_encoder_dim=4, conditioning_dim=4, min_value=0, max_value=32)
+    scheduler = df.EDMDPMSolverMultistepScheduler(prediction_type="v_prediction", sigma_data=1.0)
+    pipe = df.StableAudioPipeline(vae, None, projection, None, model.eval(), scheduler)
+    pipe.set_progress_bar_config(disable=True)
+    return pipe, {"prompt_embeds": torch.randn(1, 5, 4), "attention_mask": torch.ones(1, 5)}
 
 
 class _Connectors(torch.nn.Module):

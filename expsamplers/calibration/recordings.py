@@ -69,6 +69,5 @@ class Recording:
 
     def distances(self, own: Recording) -> Array:
         """Each picture's RMS distance from the user's own."""
-        return (
-            np.sqrt(np.mean((self.pictures - own.pictures) ** 2, axis=1, dtype=np.float64)) + 1e-5 * own.pictures.std()
-        )
+        distances = np.sqrt(np.mean((self.pictures - own.pictures) ** 2, axis=1, dtype=np.float64))
+        return distances + 1e-5 * own.pictures.std()  # equal pictures must have a logarithm

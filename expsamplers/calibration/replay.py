@@ -42,10 +42,8 @@ class Replay:
         def joined(arrays: list[Array]) -> Array:
             return np.concatenate([each[..., np.arange(count) * each.shape[-1] // count] for each in arrays], axis=1)
 
-        self._states, self._predictions = (
-            joined([each.states for each in own]),
-            joined([each.predictions for each in own]),
-        )
+        self._states = joined([each.states for each in own])
+        self._predictions = joined([each.predictions for each in own])
         self._tried_calls = calls = sorted(set.intersection(*(set(each.calls) for each in tried)))
         self._offsets = joined([each.states[calls] for each in tried]) - self._states[calls]
         self._moves = joined([each.predictions[calls] for each in tried]) - self._predictions[calls]

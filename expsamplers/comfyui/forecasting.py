@@ -65,8 +65,8 @@ class ExpForecastModel:
     ) -> tuple[Any]:
         from comfy.patcher_extension import WrappersMP
 
-        options = {"calibration": chosen_calibration(calibration), "on_plan": partial(_show_plan, node_id)}
-        wrap = partial(with_forecast, speedup=check_speedup(speedup), **options)
+        fits, on_plan = chosen_calibration(calibration), partial(_show_plan, node_id)
+        wrap = partial(with_forecast, speedup=check_speedup(speedup), calibration=fits, on_plan=on_plan)
         model = model.clone()
         model.remove_wrappers_with_key(WrappersMP.SAMPLER_SAMPLE, _KEY)
         model.add_wrapper_with_key(WrappersMP.SAMPLER_SAMPLE, _KEY, partial(_sample, wrap, node_id))

@@ -74,9 +74,8 @@ class RunForecaster:
         if self.may_skip and (obstacle := _UNEQUAL if run.calls != self.run.calls else run.obstacle):
             self.abandon(obstacle)
         if self.may_skip and run == self.run:
-            track.follow(
-                iter(self.planned.rows), self.planned.depth, any(row.of_called_state for row in self.planned.rows)
-            )
+            keeps_state = any(row.of_called_state for row in self.planned.rows)
+            track.follow(iter(self.planned.rows), self.planned.depth, keeps_state)
         elif self.may_skip:
             track.follow(rows_for(run, self._calls))
         self.tracks.append(track)
@@ -154,9 +153,9 @@ class RunForecaster:
             f"{cause} at step {self._first_steps[cause]}" + f" and {count - 1} more" * (count > 1)
             for cause, count in islice(self._causes.items(), 3)
         )
-        reason = self._reason + f". It began afresh, and made {self.model_calls} calls, as {'; '.join(events)}" * bool(
-            self._causes
-        )
+        reason = self._reason
+        if self._causes:
+            reason += f". It began afresh, and made {self.model_calls} calls, as {'; '.join(events)}"
         return replace(self.planned, rows=tuple(self._rows), reason=reason, miss=tuple(self._misses(pictures)))
 
     def _misses(self, pictures: int | None) -> Iterator[float]:

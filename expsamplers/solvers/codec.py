@@ -86,9 +86,8 @@ def decode(stored: Stored) -> dict[str, Any]:
     content = {key: value for key, value in stored.items() if key not in ("format", "version", "sha256")}
     if stored.get("sha256") != _digest(content):
         raise ValueError("this calibration was edited or damaged: its checksum does not match")
-    if version != (
-        1 if content.keys() == _VERSION_1_KEYS else 3 if "forecasts" in content else 2
-    ):  # no checksum covers it
+    apparent_version = 1 if content.keys() == _VERSION_1_KEYS else 3 if "forecasts" in content else 2
+    if version != apparent_version:  # no checksum covers it
         raise ValueError(f"this calibration was edited or damaged: it does not have the keys of version {version}")
     try:
         if version == 1:

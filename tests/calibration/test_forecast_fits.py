@@ -9,7 +9,7 @@ import pytest
 import torch
 from measures import mean_error
 from support import command, toy_calibration
-from tiny_pipelines import BUILDERS, FORECAST_ONLY, ltx2, run
+from tiny_pipelines import BUILDERS, FORECAST_ONLY, ltx2, run, stable_audio
 from workloads.settings import Setting
 from workloads.user_runs import UserRun, results
 
@@ -96,7 +96,11 @@ def test_a_promise_fails_for_about_one_picture_in_ten(draw, count):
 
 @pytest.mark.parametrize(
     "build",
-    [ltx2, *map((BUILDERS | FORECAST_ONLY).get, ("cogvideox_dpm", "hidream", "ddpm", "sd_inpaint", "sdxl_modular"))],
+    [
+        ltx2,
+        stable_audio,
+        *map((BUILDERS | FORECAST_ONLY).get, ("cogvideox_dpm", "hidream", "ddpm", "sd_inpaint", "sdxl_modular")),
+    ],
 )
 def test_it_serves_what_forecast_serves(build, always_keep):
     pipe, call = build()

@@ -103,6 +103,16 @@ def test_a_calibration_of_each_version_opens_whole(version):
     assert [[row.a, *row.b] for row in scheduler.plan.rows] == stored["fits"][0]["rows"]
 
 
+def test_a_version_3_file_opens_whole_and_runs_its_forecast():
+    stored = json.loads((STORED / "calibration-v3.json").read_text())
+    calibration = es.Calibration.load(STORED / "calibration-v3.json")
+    assert calibration.to_dict() == stored
+    sampler = es.k_forecast(es.k_sampler("euler"), 2, calibration)
+    sampler(es.toys.TwoPoints(es.EDM(), "x0", 0.5), noise(2, 8), es.k_sigmas(12, grid="karras"))
+    rows = [[row.of_state, row.of_called_state, *row.weights] for row in sampler.plan.rows]
+    assert rows == stored["forecasts"][0]["rows"]
+
+
 def test_a_version_1_config_keeps_its_solver_and_its_calibration():
     scheduler = es.ExpScheduler.from_pretrained(STORED / "scheduler-v1")
     assert (scheduler.config.method, scheduler.config.grid, scheduler.config.seed) == ("dpmpp_2m_sde", "karras", 3)

@@ -1,11 +1,13 @@
 """What `compare` and `match_steps` tell a user, and whether they can act on it."""
 
+import copy
+
 import diffusers
 import numpy as np
 import pytest
 import torch
-from support import SD, mixture, noise, rms
-from tiny_pipelines import BUILDERS, run
+from support import SD, mixture, noise, rms, toy_calibration
+from tiny_pipelines import BUILDERS, FORECAST_ONLY, run, stable_audio
 from workloads import small
 from workloads.settings import Setting
 
@@ -71,6 +73,31 @@ def test_diffusers_caches_are_compared_with_their_partial_passes_counted(tmp_pat
     assert (len(results.caches), results.failures) == (6, {})
     assert all(2 < each.calls <= 12 for each in results.caches)
     assert min(each.calls for each in results.caches) < 8
+
+
+def test_a_pipeline_with_two_experts_is_compared():
+    pipe, call = BUILDERS["wan"]()
+    pipe.transformer_2 = copy.deepcopy(pipe.transformer)
+    pipe.register_to_config(boundary_ratio=0.8)
+    results = es.compare(pipe, 2, [call], baseline_steps=10, speedups=[2], reference_steps=6, progress=False).results
+    assert (results.forecasts[0].calls, len(results.caches) > 0) == (5, True)
+
+
+@pytest.mark.parametrize("build", [FORECAST_ONLY["cogvideox"], FORECAST_ONLY["hidream"], stable_audio])
+def test_a_pipeline_that_attach_refuses_has_its_forecasts_measured(build):
+    pipe, call = build()
+    comparison = es.compare(pipe, calls=[call], baseline_steps=12, speedups=[2], progress=False)
+    assert ([each.calls for each in comparison.results.forecasts], "forecast" in str(comparison)) == ([6], True)
+    calibration = es.calibrate(pipe, calls=[call], match_steps=12, psnr=1, images=2, progress=False)
+    assert {fit.speedup for fit in calibration.forecasts} >= {calibration.match.forecast.speedup}
+    assert "forecast" in str(calibration.match)
+
+
+def test_a_forecast_that_does_not_use_the_calibration_is_not_called_calibrated():
+    pipe, call = gaussian_sd()
+    results = es.compare(pipe, 3, [call], calibration=toy_calibration(), baseline_steps=12, **QUICK).results
+    assert results.forecasts
+    assert not any("calibrated" in each.sampler or "fitted" in each.sampler for each in results.forecasts)
 
 
 def test_a_cache_that_is_on_counts_for_the_users_row_alone_and_is_not_calibrated(tmp_path):

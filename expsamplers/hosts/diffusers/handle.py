@@ -105,12 +105,8 @@ class Forecast(Reporting):
     def __exit__(self, error: object, *_: object) -> None:
         self.remove()
         timesteps = getattr(part(self._pipe(), "scheduler"), "timesteps", None)
-        if (
-            not error
-            and self._unused_timesteps is not None
-            and timesteps is not None
-            and timesteps is not self._unused_timesteps
-        ):
+        is_unused = self._unused_timesteps is not None and not error
+        if is_unused and timesteps is not None and timesteps is not self._unused_timesteps:  # so a loop has set them
             warnings.warn(f"Nothing was skipped: {self._NO_RUN}.", stacklevel=2)
 
 

@@ -59,15 +59,10 @@ def named_arguments(network: Module, args: tuple[Any, ...], keywords: Mapping[st
 
 def time_in(arguments: Mapping[str, Any]) -> float | None:
     """The noise level that a network is told. This reads from the device."""
-    times = (value for name, value in arguments.items() if _TIME.fullmatch(name) and value is not None)
-    return next(
-        (
-            float(each.max() if isinstance(each, Tensor) else each)
-            for each in times
-            if isinstance(each, Tensor | float | int)
-        ),
-        None,
-    )
+    for name, value in arguments.items():
+        if _TIME.fullmatch(name) and isinstance(value, Tensor | float | int):
+            return float(value.max() if isinstance(value, Tensor) else value)
+    return None
 
 
 class NetworkCalls:

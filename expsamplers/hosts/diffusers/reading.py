@@ -67,16 +67,8 @@ def read_run(
     options = {name: value for name, value in step_options.items() if isinstance(value, PLAIN)}
     tables = (getattr(scheduler, name, None) for name in ("sigmas", "alphas_cumprod"))
     contents = (torch.as_tensor(each).cpu().double().numpy().tobytes() for each in tables if each is not None)
-    key = (
-        type(scheduler),
-        repr(vars(scheduler.config)),
-        *contents,
-        *timesteps,
-        start,
-        end,
-        like.ndim,
-        *options.items(),
-    )
+    identity = type(scheduler), repr(vars(scheduler.config)), *contents, *timesteps
+    key = (*identity, start, end, like.ndim, *options.items())
     if (reading := _readings.get(key)) is None:
         if len(_readings) >= _REMEMBERED:
             _readings.clear()
@@ -94,9 +86,8 @@ def steps_in(scheduler: Any, calls: int) -> int:
 
 def _read(scheduler: Any, like: Tensor, start: int, end: int, options: Mapping[str, Any]) -> Reading:
     calls = end - start
-    unread = HostRun(
-        steps_in(scheduler, calls), levels=(Level(0, 1, 1),) * (calls + 1), step_numbers=tuple(range(calls))
-    )
+    unknown = (Level(0, 1, 1),) * (calls + 1)
+    unread = HostRun(steps_in(scheduler, calls), levels=unknown, step_numbers=tuple(range(calls)))
     if _is_for_consistency(scheduler):
         return Reading(replace(unread, obstacle=FEW_STEP_SAMPLER))
     if calls > MOST_CALLS:

@@ -24,6 +24,7 @@ from expsamplers.hosts.diffusers.timeline import nearest_position, position_in
 from expsamplers.hosts.diffusers.traits import parameters_of, traits_of
 
 _MOMENTUM = "its guidance has momentum, which needs the model's output at every step"
+_PER_TOKEN = "each token has its own noise level"
 
 
 class _Step(Enum):
@@ -64,14 +65,7 @@ class Session:
                 result = with_keeper(self, plain_call, *call.args, **call.kwargs)
         finally:
             del self._frame, self._calls  # which hold the session, and so its tensors, in a cycle
-        pictures = (
-            result[0]
-            if isinstance(result, tuple)
-            else next(iter(result.values()), None)
-            if isinstance(result, dict)
-            else result
-        )
-        self._pictures = len(pictures) if isinstance(pictures, Sized) else None
+        self._pictures = _pictures_in(result)
         return result
 
     def outcome(self) -> tuple[ForecastPlan | None, int]:
@@ -227,7 +221,7 @@ class Session:
         run, threshold = read_run(scheduler, x, start, end, options)
         switch = sum(t >= call.handover.share * length for t in times[start:end]) if call.handover else 0
         is_per_token = given.get("per_token_timesteps") is not None
-        obstacle = _MOMENTUM if self._has_momentum else "each token has its own noise level" if is_per_token else None
+        obstacle = _MOMENTUM if self._has_momentum else _PER_TOKEN if is_per_token else None
         run = replace(
             run,
             whole_steps=steps_in(scheduler, len(times)) if call.is_split else None,
@@ -240,6 +234,13 @@ class Session:
             obstacle=run.obstacle or obstacle,
         )
         return Reading(run, threshold)
+
+
+def _pictures_in(result: Any) -> int | None:
+    """A pipeline returns its pictures first, in a tuple or a record, or else alone."""
+    if isinstance(result, tuple | dict) and result:
+        result = result[0] if isinstance(result, tuple) else next(iter(result.values()))
+    return len(result) if isinstance(result, Sized) else None
 
 
 def _value(timestep: Any) -> float:

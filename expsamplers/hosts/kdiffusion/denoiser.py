@@ -46,16 +46,15 @@ class Calls:
         if behaviour.unconditional:
             forecaster.add_track(replace(forecaster.run, stepping=behaviour.unconditional))
 
+    def _is_next_visit(self, x: Tensor, levels: set[float]) -> bool:
+        if not self._visits or x.shape != self._shape:
+            return False
+        rounding = 1e-2 if x.itemsize < 4 else 1e-4
+        return all(math.isclose(each, self._visits[-1].sigma, rel_tol=rounding) for each in levels)
+
     def answer(self, x: Tensor, sigma: Any, *args: Any, **keywords: Any) -> Tensor:
         forecaster, levels = self._forecaster, set(torch.as_tensor(sigma).flatten().tolist())
-        is_next = (
-            self._visits
-            and x.shape == self._shape
-            and all(
-                math.isclose(each, self._visits[-1].sigma, rel_tol=1e-2 if x.itemsize < 4 else 1e-4) for each in levels
-            )
-        )
-        if not (is_next and self._visits.pop().is_own):
+        if not (self._is_next_visit(x, levels) and self._visits.pop().is_own):
             forecaster.other_calls += 1
             return self._model(x, sigma, *args, **keywords)
 
@@ -79,10 +78,8 @@ class Calls:
             denoised = self._model(x, sigma, *args, **passed)
             if before is not None and _latents_held(self._model, passed, x).keys() - {*before, id(x), id(denoised)}:
                 forecaster.abandon(_MOMENTUM)
-            self._arguments, self._attributes = (
-                Snapshot(arguments),
-                Snapshot(dict(_held_by(self._model)), may_copy=False),
-            )
+            self._arguments = Snapshot(arguments)
+            self._attributes = Snapshot(dict(_held_by(self._model)), may_copy=False)
             return [denoised, *unconditional]
 
         denoised, *unconditional = forecaster.step(x, run_model)

@@ -7,7 +7,8 @@ import itertools
 import diffusers
 import pytest
 import torch
-from support import noise, rms
+from diffusers.callbacks import SDXLCFGCutoffCallback
+from support import noise, rms, share_arrived
 from tiny_pipelines import BUILDERS, run
 from workloads.settings import Setting
 from workloads.user_runs import UserRun, results
@@ -71,6 +72,15 @@ def test_a_changed_prompt_arrives(steps, is_in_place):
 
 def test_a_changed_scale_arrives():
     Job().check(lambda pipe, _: setattr(pipe, "_guidance_scale", 4.0), [14], "guidance_scale")
+
+
+def test_diffusers_own_cutoff_of_guidance_arrives():
+    job = Job()
+    call = job.call | {"callback_on_step_end": SDXLCFGCutoffCallback(cutoff_step_ratio=0.4)}
+    call |= {name: call[name][:1] for name in call if "embeds" in name}  # that callback serves one picture
+    own, plain = results(job.pipe, call, 900), results(job.pipe, call | {"callback_on_step_end": None}, 900)
+    with es.forecast(job.pipe, 3):
+        assert share_arrived(results(job.pipe, call, 900) - plain, own - plain) == pytest.approx(1, abs=0.15)
 
 
 def test_a_callback_that_changes_nothing_costs_nothing():
