@@ -117,7 +117,7 @@ def calibrate(
 
     Args:
         pipe: A diffusers pipeline, whose scheduler is put back afterwards; or a `model(x, t)` as for `sample()`.
-            One that `attach` refuses gets only forecasts.
+            Where our scheduler cannot be measured, it gets only forecasts, and `steps` is refused.
         steps: Numbers of calls that get a fitted plan as well, each at most 50; `()` for the profile alone.
             By default 5 and 10, or with `match_steps` the count that it finds.
         calls: The keyword arguments of each pipeline call, or of the model. For a `Guidance`, they replace its
@@ -156,7 +156,8 @@ def calibrate(
         with borrowed(pipe, own_scheduler(pipe)):
             return fitted_forecasts(pipe, own_calls, USUAL_SPEEDUPS, psnr, images, seed, counter)
 
-    if not (bare or can_swap(pipe)):
+    wants_plans = steps is not None and bool(budgets)
+    if not (bare or wants_plans or can_swap(pipe)):
         with progress_bar(progress) as counter:
             return matching.with_forecasts(None, forecasts(counter), match_steps)
     with _runner(pipe, bare, integer_timesteps) as runner, progress_bar(progress) as counter:

@@ -113,7 +113,7 @@ def test_a_profile_whose_plans_lost_their_check_is_not_used():
 
 
 def test_a_fit_that_is_no_better_is_dropped_and_reported(monkeypatch):
-    monkeypatch.setattr(rows, "_regress_robustly", lambda products: 1.2 * rows.regress(products.sum(0)))
+    monkeypatch.setattr(rows, "regress_robustly", lambda products: 1.2 * rows.regress(products.sum(0)))
     calibration = es.calibrate(mixture(SCHEDULE), 5, schedule=SCHEDULE, like=noise(8, 3, 4, 4), progress=False)
     assert (calibration.fits[0].gain, calibration.fits[0].rows) == (1, ())
     assert "fitted for 5 calls: dropped" in str(calibration)

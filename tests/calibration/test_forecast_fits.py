@@ -132,4 +132,4 @@ def test_the_command_states_its_promise_and_saves_a_file_that_generate_uses(imag
     assert command("calibrate-forecast", *model, "--speedup", 3, "--num-images", 4, "--out", path) == 0
     assert "nine new pictures in ten" in capsys.readouterr().out
     assert command("generate", *model, "--speedup", 3, "--calibration", path, "--out", tmp_path / "pictures") == 0
-    assert "the fitted forecast" in capsys.readouterr().out
+    assert "the fitted forecast" in capsys.readouterr().err

@@ -295,7 +295,7 @@ def test_generate_with_a_speedup_keeps_the_models_own_scheduler(text_model, tmp_
     job = ["generate", "--model", text_model, "--prompt", "a fox", "--steps", 12]
     for speedup in (1, 3):
         assert command(*job, "--speedup", speedup, "--out", tmp_path / str(speedup)) == 0
-    assert "4 model calls in 13 steps" in capsys.readouterr().err
+    assert "4 model calls in 12 steps" in capsys.readouterr().err
     pipe = diffusers.DiffusionPipeline.from_pretrained(text_model)
     own = pipe("a fox", num_inference_steps=12, generator=[torch.Generator().manual_seed(0)]).images[0]
     assert Image.open(pictures(tmp_path / "1")[0]).tobytes() == own.tobytes()

@@ -87,7 +87,7 @@ def test_each_row_of_the_sheet_has_its_own_pictures_and_perceptual_distance(tmp_
     # With the usual small weights, its features would differ only by rounding.
     transformers.Dinov2Model(transformers.Dinov2Config(**sizes, initializer_range=0.5)).save_pretrained(tmp_path)
     pipe, call = BUILDERS["pixart"]()
-    comparison = compare(pipe, call, perceptual=str(tmp_path))
+    comparison = compare(pipe, call, baseline_steps=12, reference_steps=20, perceptual=str(tmp_path))
     workload, rows = PipelineWorkload(pipe, [call], 1000), comparison.results.shown()
     pictures = {np.asarray(workload.pictures(row.latents, 1)[0]).tobytes() for row in rows}
     assert len(pictures) == len(set(comparison.results.perceptual.values())) == len(rows)

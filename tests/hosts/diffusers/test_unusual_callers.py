@@ -257,4 +257,4 @@ def test_a_copy_made_inside_a_call_lays_out_the_same_run():
     sound, picture = pipe("a fox", 1.0)
     assert (sound.levels, sound.rows, "distilled" in picture.reason) == (picture.levels, picture.rows, True)
     with pytest.raises(ValueError, match="several copies"):
-        es.calibrate(UNUSUAL["panorama"]()[0])
+        es.calibrate(UNUSUAL["panorama"]()[0], steps=5)

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 import random
+import statistics
 
 import pytest
 import torch
@@ -170,7 +171,7 @@ def test_a_call_that_is_not_the_steps_own_reaches_the_model():
         assert torch.equal(preview, model(torch.ones_like(X), sigma.expand(8)))
 
 
-@pytest.mark.parametrize("steps", [[14], [22], [28], [8, 16, 24], range(29)], ids=str)
+@pytest.mark.parametrize("steps", [[5], [14], [22], [28], [8, 16, 24], range(29)], ids=str)
 @pytest.mark.parametrize("event", ["edit", "argument", "in place"])
 @pytest.mark.parametrize("sampler", [euler, stepping(ancestral)], ids=["euler", "ancestral"])
 def test_an_event_arrives(sampler, event, steps):
@@ -188,7 +189,8 @@ def test_an_event_arrives(sampler, event, steps):
 
     forecast = es.k_forecast(sampler)
     expected, change = (-picture(each, ()) + picture(each, steps) for each in (sampler, forecast))
-    assert share_arrived(change, expected) == pytest.approx(1, abs=0.15)
+    # The median, since a picture near a border of the mixture may go to another component in any of the four runs.
+    assert statistics.median(map(share_arrived, change, expected)) == pytest.approx(1, abs=0.15)
     assert ("edited" if event == "edit" else "shift changed") in forecast.reason
 
 
