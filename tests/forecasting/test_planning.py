@@ -26,11 +26,13 @@ def test_a_tilt_moves_the_calls_forward_and_a_large_latent_has_one():
     assert sum(choose_forecast(run, Options(5)).calls) == sum(pattern(run, 10, default_tilt(run))) < plain - 15
 
 
-def test_a_break_gets_a_call_and_nothing_is_drawn_across_it():
+@pytest.mark.parametrize("speedup", [2, 3, 5])
+def test_a_break_gets_a_call_and_nothing_is_drawn_across_it(speedup):
     run = replace(euler_run(), breaks=(17,))
-    plan = choose_forecast(run, Options(5))
-    assert (17 in plan.calls, len(plan.calls)) == (True, 6)
-    assert plan.rows[17].weights == plan.rows[18].weights == pytest.approx((1,))
+    plan = choose_forecast(run, Options(speedup))
+    assert (17 in plan.calls, len(plan.calls)) == (True, 30 // speedup)
+    for step in range(17, 30):
+        assert len(plan.rows[step].weights) <= sum(17 <= call <= step for call in plan.calls)
 
 
 @pytest.mark.parametrize("speedup", [2, 3, 10])
@@ -47,3 +49,17 @@ def test_a_real_call_takes_back_the_error_of_the_skipped_ones():
     ]
     errors = np.abs(run.measured.weights @ (given - x0))
     assert errors[[8, 12, 16]].sum() < 0.8 * errors[[7, 11, 15]].sum()
+
+
+def test_under_fresh_noise_a_skipped_step_holds_the_latest_prediction():
+    plain = euler_run()
+    sigmas = np.array([level.sigma for level in plain.levels])
+    noise = sigmas[1:] * np.sqrt(1 - (sigmas[1:] / sigmas[:-1]) ** 2)  # an ancestral step's
+    noisy = replace(plain, stepping=replace(plain.stepping, noise=noise))
+
+    def holds(run):
+        return all(
+            row.weights == pytest.approx((1,)) for row in choose_forecast(run, Options(3)).rows if not row.is_real
+        )
+
+    assert (holds(noisy), holds(plain)) == (True, False)

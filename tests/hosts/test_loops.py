@@ -139,3 +139,19 @@ def test_a_loop_is_calibrated():
     own = flow_loop(sigmas_for(30), x=noise(16, 3, 4, 4, seed=900))
     default, fitted = (rms(loop(torch.Generator().manual_seed(900), each) - own) for each in (None, calibration))
     assert fitted < 0.8 * default
+
+
+def test_a_learned_variance_is_held_at_skipped_steps():
+    scheduler, x = diffusers.DDPMScheduler(variance_type="learned_range", clip_sample=False), noise(2, 3, 4, 4)
+    scheduler.set_timesteps(20)
+    forecaster, variances = es.Forecaster(scheduler, speedup=3), []
+
+    def model(x):
+        variances.append(noise(*x.shape, seed=len(variances)).tanh())
+        return torch.cat([x.tanh(), variances[-1]], 1)
+
+    for t in scheduler.timesteps:
+        x, output = forecaster(model, x)
+        assert torch.equal(output[:, 3:], variances[-1])
+        x = scheduler.step(output, t, x, generator=torch.Generator().manual_seed(int(t))).prev_sample
+    assert len(variances) < 20

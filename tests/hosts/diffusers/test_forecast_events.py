@@ -114,10 +114,10 @@ class CustomPipeline(diffusers.DiffusionPipeline):
         super().__init__()
         self.register_modules(unet=unet, scheduler=scheduler)
 
-    def __call__(self, edit_at=None, swap_at=None, probe_at=None):
+    def __call__(self, edit_at=None, swap_at=None, probe_at=None, stop_at=None):
         self.scheduler.set_timesteps(30)
         x, prompt, probed = noise(3, 4, 16, 16), torch.zeros(3, 1, 1), None
-        for index, t in enumerate(self.scheduler.timesteps):
+        for index, t in enumerate(self.scheduler.timesteps[:stop_at]):
             output = self.unet(x, t, prompt + 14 * (swap_at is not None and index >= swap_at))[0]
             if index == probe_at:
                 probed = self.unet(noise(3, 4, 16, 16, seed=1), torch.tensor(300), prompt)[0]
@@ -135,6 +135,17 @@ def test_a_custom_loops_own_events_arrive(event, step):
     with es.forecast(pipe, 3):
         change = pipe(**{event: step}) - pipe()
     assert rms(change - (own - plain)) < 0.15 * rms(own - plain)
+
+
+@torch.no_grad()
+def test_a_skipped_step_does_not_undo_an_edit_that_only_the_scheduler_sees():
+    parts = Job("DDIM").pipe
+    pipe = CustomPipeline(parts.unet, parts.scheduler)
+    with es.forecast(pipe, 3) as handle:
+        pipe()
+        skipped = max({*range(30)} - {*handle.plan.calls})
+        change = pipe(edit_at=skipped - 1, stop_at=skipped + 1) - pipe(stop_at=skipped + 1)
+    assert 0.5 <= change.min() <= change.max() < 0.55
 
 
 @pytest.mark.parametrize("name", ["sd_inpaint", "sdxl_inpaint", "flux_inpaint"])
