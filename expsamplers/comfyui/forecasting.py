@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from expsamplers.comfyui.host import CATEGORY, NO_CALIBRATION, NODE_ID, calibration_choices, chosen_calibration, show
+from expsamplers.comfyui.host import CATEGORY, NO_CALIBRATION, NODE_ID, calibration_choices, chosen_calibration
+from expsamplers.comfyui.text import show
 from expsamplers.forecasting.plan import ForecastPlan
 from expsamplers.forecasting.planner import check_speedup
 from expsamplers.hosts.kdiffusion.forecast import KForecast, k_forecast

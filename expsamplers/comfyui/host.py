@@ -1,13 +1,11 @@
-"""What the nodes share: their folder of calibrations, their inputs, and the text that they show."""
+"""What the nodes share: their folder of calibrations, their inputs, and their progress."""
 
-import logging
 import re
-import sys
-import textwrap
 from pathlib import Path
 from typing import Any
 
 from expsamplers.calibration.progress import Progress
+from expsamplers.comfyui.text import show
 from expsamplers.core.files import write_new
 from expsamplers.solvers.calibration import Calibration
 from expsamplers.solvers.codec import as_bytes
@@ -16,7 +14,6 @@ CATEGORY = "sampling/custom_sampling/expsamplers"
 NO_CALIBRATION = "none"
 NODE_ID = {"node_id": "UNIQUE_ID"}
 MORE_PROMPTS = {f"positive_{number}": ("CONDITIONING",) for number in range(2, 9)}
-_LINE = 27  # characters that fit across a new node; the browser would break longer lines within words
 
 
 def folder() -> Path:
@@ -75,11 +72,3 @@ def progress_on(node_id: Any) -> Progress:
         bar.update_absolute(done, total)
 
     return Progress(update, lambda text: show(node_id, text))
-
-
-def show(node_id: Any, text: str) -> None:
-    """On the node and in the log. A new node has room for two lines, so lead with the gist."""
-    logging.getLogger("expsamplers").info(text)
-    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
-    if server and node_id is not None:
-        server.send_progress_text("\n".join(textwrap.fill(line, _LINE) for line in text.splitlines()), node_id)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from expsamplers.comfyui.host import CATEGORY, NO_CALIBRATION, NODE_ID, calibration_choices, chosen_calibration, show
+from expsamplers.comfyui.host import CATEGORY, NO_CALIBRATION, NODE_ID, calibration_choices, chosen_calibration
+from expsamplers.comfyui.text import show
 from expsamplers.core.grids import as_array
 from expsamplers.hosts.kdiffusion.host import Host, read_host
 from expsamplers.hosts.kdiffusion.sampler import k_sampler

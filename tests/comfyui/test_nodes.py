@@ -1,5 +1,6 @@
 """The nodes against a stand-in for ComfyUI. test_real_comfyui.py runs them in ComfyUI itself."""
 
+import queue
 import re
 import sys
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ from support import noise, rms, toy_calibration
 
 import expsamplers as es
 from expsamplers.comfyui import NODE_CLASS_MAPPINGS
+from expsamplers.comfyui.text import show
 
 SAMPLER, FORECAST, CALIBRATE = (NODE_CLASS_MAPPINGS[name]() for name in ("ExpSampler", "ExpForecast", "ExpCalibrate"))
 FIT = NODE_CLASS_MAPPINGS["ExpCalibrateForecast"]()
@@ -109,3 +111,15 @@ def test_no_typed_name_leaves_the_folder(host, name, tmp_path):
         CALIBRATE.calibrate(model_with(3.0), [], [], {}, 4.0, name)
     with pytest.raises(ValueError, match="no calibration named"):
         SAMPLER.build(model_with(3.0), 5, 1.0, f"{name}.json")
+
+
+def test_a_nodes_text_is_sent_again_after_its_job_has_ended(monkeypatch):
+    running, sent = {7: "job"}, queue.Queue()
+    server = SimpleNamespace(
+        send_progress_text=lambda text, node: sent.put((text, node, bool(running))),
+        prompt_queue=SimpleNamespace(currently_running=running),
+    )
+    monkeypatch.setitem(sys.modules, "server", SimpleNamespace(PromptServer=SimpleNamespace(instance=server)))
+    show("5", "Made 10 of 30 calls")
+    running.clear()
+    assert [sent.get(timeout=30) for _ in range(2)] == [("Made 10 of 30 calls", "5", each) for each in (True, False)]

@@ -190,7 +190,7 @@ def test_an_event_arrives(sampler, event, steps):
     forecast = es.k_forecast(sampler)
     expected, change = (-picture(each, ()) + picture(each, steps) for each in (sampler, forecast))
     # The median, since a picture near a border of the mixture may go to another component in any of the four runs.
-    assert statistics.median(map(share_arrived, change, expected)) == pytest.approx(1, abs=0.15)
+    assert statistics.median(map(share_arrived, change, expected, strict=True)) == pytest.approx(1, abs=0.15)
     assert ("edited" if event == "edit" else "shift changed") in forecast.reason
 
 
