@@ -36,6 +36,12 @@ GUIDED_FLOWS = [
     UserRun(Setting("photos", "flow", 5), "flow Euler", 20),
     UserRun(Setting("latents", "flow", 4), "flow DPM++ 2M", 30),
 ]
+SMALL_FLOWS = [
+    UserRun(Setting(network, "flow", scale), scheduler, steps)
+    for network in ("photos", "latents")
+    for scale in (1, 4)
+    for scheduler, steps in (("flow Euler", 30), ("flow UniPC", 50))
+]
 SMALL = [
     UserRun(Setting("latents", "epsilon", 1), "Euler", 50),
     UserRun(Setting("photos", "epsilon", 1), "DPM++ 2M", 20),
@@ -59,7 +65,8 @@ type Trials = Mapping[str, tuple[Sequence[float], list[UserRun]]]
 HABITS: Trials = {
     "few_calls": ((0, 4, 7, 10), GUIDED_FLOWS[2:] + SMALL[2:]),
     "excess_variance": ((1.0, 4.0, 16.0), CLIPPING),
-    "flow_tilt": ((-1.0, -0.5, 0.0), FLOWS + GUIDED_FLOWS),
+    "large_flow_tilt": ((-1.0, -0.5, 0.0), FLOWS[1:] + GUIDED_FLOWS[:2]),
+    "small_flow_tilt": ((-0.5, 0.0, 0.25, 0.5), SMALL_FLOWS),
     "small_tilt": ((-0.5, 0.0, 0.5), SMALL),
     "large_tilt": ((0.5, 1.0, 1.5), LARGE),
     "correction": ((1.0, 3.0, 6.0), SMALL + LARGE),
@@ -109,10 +116,11 @@ def tuned(constants: habits.Habits, trials: Trials) -> habits.Habits:
 
 @click.command(help=__doc__)
 @click.argument("what", type=click.Choice(["habits", "ridge"]))
-def main(what: str) -> None:
+@click.option("--only", multiple=True, type=click.Choice(list(HABITS)), help="Tune these habits alone.")
+def main(what: str, only: tuple[str, ...]) -> None:
     warnings.filterwarnings("ignore", module="diffusers|torchsde")
     if what == "habits":
-        print(tuned(habits.HABITS, HABITS))
+        print(tuned(habits.HABITS, {name: HABITS[name] for name in only or HABITS}))
     else:
         for ridge in (0.2, 1.0, 5.0):
             ratios = [fitted_distance(run, ridge) / default_distance(run, habits.HABITS) for run in FITTED]

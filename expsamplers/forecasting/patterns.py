@@ -8,14 +8,17 @@ from expsamplers.core.schedules import EDM, Array, FlowMatching, Schedule
 from expsamplers.solvers.request import Request
 
 
-def is_flow(run: HostRun) -> bool:
+def has_pure_noise_top(run: HostRun) -> bool:
+    """As most flows do. The default sampler has constants of its own for such a schedule."""
     return run.top > 1e4
 
 
 def own_request(run: HostRun, calls: int, start: int = 0) -> Request:
     """The request for a run of our own sampler over the levels from `start` on."""
     ratios = [level.ratio for level in run.levels[start:] if level.sigma]
-    schedule: Schedule = FlowMatching(3.0) if is_flow(run) else EDM(min(*ratios, run.top / 2), max(*ratios, run.top))
+    schedule: Schedule = (
+        FlowMatching(3.0) if has_pure_noise_top(run) else EDM(min(*ratios, run.top / 2), max(*ratios, run.top))
+    )
     first, last = schedule.time(np.array([ratios[0], ratios[-1]])).tolist()
     return Request(
         schedule,

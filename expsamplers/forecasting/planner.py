@@ -13,7 +13,7 @@ from numbers import Integral, Real
 
 from expsamplers.core.host_run import FEW_STEPS, HostRun
 from expsamplers.forecasting import habits
-from expsamplers.forecasting.patterns import is_flow, own_request, pattern
+from expsamplers.forecasting.patterns import has_pure_noise_top, own_request, pattern
 from expsamplers.forecasting.plan import UNTOUCHED, ForecastPlan, ForecastRow
 from expsamplers.forecasting.rows import default_rows
 from expsamplers.solvers.calibration import Calibration, CalibrationSource, as_calibration
@@ -97,8 +97,8 @@ def _is_large(run: HostRun) -> bool:
 
 def default_tilt(run: HostRun) -> float:
     tuned = habits.HABITS
-    if is_flow(run):
-        return tuned.flow_tilt
+    if has_pure_noise_top(run):
+        return tuned.large_flow_tilt if _is_large(run) else tuned.small_flow_tilt
     return tuned.large_tilt if _is_large(run) else tuned.small_tilt
 
 
