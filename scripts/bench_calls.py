@@ -1,7 +1,7 @@
 """Model calls saved at equal error, on every workload, on seeds and classes that nothing was fitted on.
 
-The stock schedulers' errors are stored; see bench_rivals.py. On one core a small workload or a canvas takes about a
-minute, and CIFAR-10 a quarter of an hour. The first run also makes the references, which are then cached.
+The stock schedulers' errors are stored; see bench_rivals.py. On one core a small workload or a canvas takes one or two
+minutes, and CIFAR-10 half an hour. The first run also makes the references, which are then cached.
 """
 
 import json

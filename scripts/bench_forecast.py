@@ -2,7 +2,7 @@
 
 Our rows are the default forecast, and one from `calibrate_forecast` at its usual cost. The rivals are fewer steps of
 the same scheduler, and the caches of `workloads/peers.py` at their best settings in hindsight. On one core, ours take
-about twenty minutes, and the rivals half an hour.
+about three quarters of an hour, and so do the rivals.
 """
 
 import functools
@@ -105,14 +105,22 @@ def rivals(test: Test, has_peers: bool, spectrum: Path | None) -> list[Point]:
     return points
 
 
-def compute_over_ours(rows: list[Point], theirs: list[Point], steps: int) -> float:
-    """At equal mean distance, on their least distance at each cost. The user's own run ends that, 100 times nearer."""
+def compute_over_ours(rows: list[Point], rivals: list[list[Point]], steps: int) -> float:
+    """At equal mean distance. Each of our rows meets the rival that is cheapest there, alone or mixed with others."""
+    curves = [frontier(points, steps) for points in (*rivals, [each for points in rivals for each in points])]
+    return statistics.geometric_mean(
+        min(calls_saved(np.mean(row["errors"]), row["calls"], curve).ratio for curve in curves) for row in rows
+    )
+
+
+def frontier(theirs: list[Point], steps: int) -> dict[float, float]:
+    """A rival's least distance at each cost. The user's own run ends that, 100 times nearer."""
     curve, least = {}, math.inf
     for point in sorted(theirs, key=lambda each: each["calls"]):
         if 0 < np.mean(point["errors"]) < least and point["calls"] < steps:
             curve[point["calls"]] = least = float(np.mean(point["errors"]))
     curve[steps] = least / 100
-    return statistics.geometric_mean(calls_saved(np.mean(row["errors"]), row["calls"], curve).ratio for row in rows)
+    return curve
 
 
 def show(points: dict[str, list[Point]]) -> None:
@@ -155,7 +163,7 @@ def show(points: dict[str, list[Point]]) -> None:
         groups = {each: {each} for each in sorted(others)} | {"best peer": others - {"fewer steps"}}
         races.append({"Run": name} | {
             f"{group} ÷ {each}": compute_over_ours(
-                rows(name, each), [point for point in all_points if point["sampler"] in members], steps
+                rows(name, each), [[p for p in all_points if p["sampler"] == member] for member in members], steps
             )
             for group, members in groups.items() if members
             for each in (samplers[1:] if group in ("fewer steps", "best peer") else samplers[1:2])

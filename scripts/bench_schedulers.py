@@ -1,7 +1,7 @@
 """Whether a forecast ever loses to fewer steps: its distance from the user's pictures, over theirs at as many calls.
 
 Every family of schedulers runs at 20, 30 and 50 steps, at speed-ups of 2, 3 and 5, with and without guidance, on a
-network that nothing was tuned on. It takes about eight minutes on one core.
+network that nothing was tuned on. It takes about a quarter of an hour on one core.
 """
 
 import functools
