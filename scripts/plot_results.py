@@ -39,7 +39,7 @@ def draw_forecasts(axes: Axes, name: str, results: Path) -> None:
         "MagCache": "C3+",
         "TaylorSeerCache": "C4*",
         "cache-dit": "C5.",
-        "Spectrum": "C61",
+        "Spectrum": "C6v",
     }
     for sampler, style in (lines | marks).items():
         shown = [each for each in points if each["sampler"] == sampler and any(each["errors"])]
@@ -63,7 +63,7 @@ def main(results: Path) -> None:
             axes.xaxis.set_minor_formatter(NullFormatter())
             axes.grid(alpha=0.3)
         figure.axes[0].set_ylabel(distance)
-        figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=8)
+        figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
         figure.savefig(DOCS / f"{file}.png", dpi=100)
     Image.open(results / "forecast-flux-50.png").convert("RGB").reduce(2).save(DOCS / "forecast-sheet.jpg", quality=92)
 
