@@ -11,6 +11,7 @@ from expsamplers.core.levels import DATA
 from expsamplers.forecasting import habits
 from expsamplers.forecasting.plan import UNTOUCHED, ForecastRow
 from expsamplers.runtime.thresholding import Threshold
+from expsamplers.solvers.default import HIGH_TOP
 from expsamplers.solvers.fitted_forecast import MOST_PREDICTIONS
 
 type Observer = Callable[[int, Tensor, Tensor], None]
@@ -62,7 +63,10 @@ class Track:
             x0 = self._threshold(self._sum(call, x, row, 1.0))
             if self._excess is not None:
                 # DDIM takes the excess off the sample at each step, and x0 follows by a Wiener filter's share.
-                self._excess = self._excess / (1 + habits.HABITS.excess_variance / self.run.levels[call].ratio ** 2)
+                # Above HIGH_TOP the excess is an ε model's error, divided by a tiny α, and does not last.
+                ratio = self.run.levels[call].ratio
+                share = 0.0 if ratio > HIGH_TOP else 1 / (1 + habits.HABITS.excess_variance / ratio**2)
+                self._excess = share * self._excess
                 x0 = x0 + self._excess
             return x0.mul_(of_x0).add_(x, alpha=of_x)
         return self._sum(call, x, row, of_x0, of_x)

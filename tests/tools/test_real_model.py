@@ -6,7 +6,10 @@ from measures import mean_error
 from PIL import Image
 from support import command
 from workloads import cifar
+from workloads.settings import Setting
+from workloads.user_runs import UserRun, results
 
+import expsamplers as es
 from expsamplers.calibration.samplers import our_samplers
 from expsamplers.tools.pipeline_workload import PipelineWorkload
 
@@ -27,3 +30,11 @@ def test_the_default_beats_dpmpp_2m_karras():
     popular = next(sampler for sampler in workload.rivals if sampler.name == "DPM++ 2M Karras")
     ours, stock = (mean_error(workload.run(each, 10).latents, reference) for each in (our_samplers()[0], popular))
     assert ours < stock
+
+
+def test_a_forecast_of_the_models_own_clipping_ddim_beats_fewer_steps():
+    run = UserRun(Setting("cifar", "epsilon", 1), "clipping DDIM", 50)
+    pipe, (call,) = run.pipeline(), run.calls(1, 3, for_test=False)
+    own, fewer = (results(pipe, call, 2000, steps) for steps in (50, 17))
+    with es.forecast(pipe, 3):
+        assert mean_error(results(pipe, call, 2000), own) < 0.45 * mean_error(fewer, own)
